@@ -1,0 +1,77 @@
+// The operations of an epilogue; lowering/epilogue.py lists them. Truth values are 0 and 1.
+#pragma once
+
+#include "vec.h"
+
+#if defined(SD_SLEEF) && defined(__AVX2__)
+#include <sleef.h>
+#endif
+
+namespace sd::op {
+
+#define SD_UNARY(name, result) template <class V> SD_INLINE V name(V a) { return result; }
+#define SD_BINARY(name, result) template <class V> SD_INLINE V name(V a, V b) { return result; }
+#define SD_PREDICATE(name, holds) SD_BINARY(name, (holds) ? V{} + 1 : V{})
+
+SD_BINARY(add, a + b)
+SD_BINARY(sub, a - b)
+SD_BINARY(mul, a * b)
+SD_BINARY(div, a / b)
+SD_BINARY(maximum, ((a > b) | (a != a)) ? a : b)
+SD_BINARY(minimum, ((a < b) | (a != a)) ? a : b)
+SD_UNARY(neg, -a)
+SD_UNARY(abs, a <= 0 ? 0 - a : a)
+SD_UNARY(relu, a < 0 ? V{} : a)
+SD_PREDICATE(eq, a == b)
+SD_PREDICATE(ne, a != b)
+SD_PREDICATE(lt, a < b)
+SD_PREDICATE(le, a <= b)
+SD_PREDICATE(gt, a > b)
+SD_PREDICATE(ge, a >= b)
+
+template <class V>
+SD_INLINE V where(V condition, V a, V b) { return condition != 0 ? a : b; }
+
+template <class T, class V>
+SD_INLINE V round_to(V a) {
+  constexpr int N = sizeof(V) / sizeof(a[0]);
+  T rounded[N];
+  store(rounded, a);
+  return load<std::decay_t<decltype(a[0])>, N>(rounded);
+}
+
+SD_UNARY(to_float32, round_to<float>(a))
+SD_UNARY(to_float16, round_to<Half>(a))
+SD_UNARY(to_bfloat16, round_to<BFloat16>(a))
+
+// Full vectors go to SLEEF, as in ATen; narrower ones go to libm, lane by lane.
+#if defined(SD_SLEEF) && defined(__AVX512F__)
+#define SD_SLEEF_OVERLOADS(name, ulp)                                                      \
+  SD_INLINE Vec<float, 16> name(Vec<float, 16> a) { return Sleef_##name##f16_##ulp(a); }   \
+  SD_INLINE Vec<double, 8> name(Vec<double, 8> a) { return Sleef_##name##d8_##ulp(a); }
+#elif defined(SD_SLEEF) && defined(__AVX2__)
+#define SD_SLEEF_OVERLOADS(name, ulp)                                                      \
+  SD_INLINE Vec<float, 8> name(Vec<float, 8> a) { return Sleef_##name##f8_##ulp(a); }      \
+  SD_INLINE Vec<double, 4> name(Vec<double, 4> a) { return Sleef_##name##d4_##ulp(a); }
+#else
+#define SD_SLEEF_OVERLOADS(name, ulp)
+#endif
+
+#define SD_MATH(name, ulp)                                                                 \
+  template <class V>                                                                       \
+  SD_INLINE V name(V a) {                                                                  \
+    for (unsigned i = 0; i < sizeof(V) / sizeof(a[0]); ++i)                                \
+      a[i] = sizeof(a[0]) == 4 ? __builtin_##name##f(a[i]) : __builtin_##name(a[i]);       \
+    return a;                                                                              \
+  }                                                                                        \
+  SD_SLEEF_OVERLOADS(name, ulp)
+
+SD_MATH(exp, u10)
+SD_MATH(expm1, u10)
+SD_MATH(log, u10)
+SD_MATH(erf, u10)
+SD_MATH(tanh, u10)
+SD_MATH(sqrt, u05)
+SD_UNARY(sigmoid, 1 / (1 + exp(-a)))
+
+}  // namespace sd::op

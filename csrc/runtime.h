@@ -1,0 +1,39 @@
+// Threads and memory for the kernels.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace sd {
+
+// Runs body(0) .. body(tasks - 1). OpenMP's pool is torch's pool: both use the one libgomp in the process.
+template <class Body>
+inline void parallel_for(int64_t tasks, int64_t threads, const Body& body) {
+  if (tasks <= 1 || threads <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) body(task);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic, 1) num_threads(threads)
+  for (int64_t task = 0; task < tasks; ++task) body(task);
+}
+
+// Enough tasks to even out the threads, but none with less than `grain` of the work.
+inline int64_t task_count(int64_t work, int64_t grain, int64_t threads) {
+  const int64_t most = threads > 1 ? 16 * threads : 1, worthwhile = work / grain;
+  return worthwhile < 1 ? 1 : worthwhile < most ? worthwhile : most;
+}
+
+// Faulting a fresh buffer in by 4 KiB pages can cost as much as the kernel that fills it.
+inline void advise_huge_pages(void* start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (reinterpret_cast<uintptr_t>(start) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t last = (reinterpret_cast<uintptr_t>(start) + bytes) & ~(kHugePage - 1);
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace sd

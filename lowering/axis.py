@@ -1,0 +1,208 @@
+"""Checked copies of index tensors, and the cache through which a tensor finds its copy again.
+
+Note [Kernels read checked copies]
+No kernel reads a caller's index tensor. It reads an Axis: a private copy, narrowed to 32 bits where that
+fits, and checked when it was taken. The Axis also keeps what is costly to derive, such as the grouping
+that a transposed product needs.
+
+An Axis is found by the address of the caller's tensor, or among the latest few, and is used only if the
+contents agree.
+Version counters would not do: a native sparse tensor does not share them with the tensors that it was
+built from, and NumPy, `.data` and Inductor's reuse of buffers all write without counting.
+
+Nothing cached here may be returned from an operator, because Inductor overwrites buffers that it owns.
+"""
+
+import contextlib
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
+from sparse_dispatch.lowering.kernels.indices import same_indices, sort_keys
+
+T = TypeVar("T")
+
+# An entry normally goes with its tensor's storage. This bounds the many slices of a long-lived one.
+_MOST_BY_ADDRESS = 256
+# The latest few outlive their tensors, for models that rebuild equal indices on every step.
+_MOST_RECENT, _MOST_RECENT_ENTRIES = 8, 1 << 24
+
+
+class Grouping(NamedTuple):
+    """Group i holds the entries order[offsets[i] : offsets[i + 1]]; no order means as stored."""
+
+    offsets: Tensor
+    order: Tensor | None
+
+
+class Axis:
+    """The coordinates of `nnz` entries along one dimension of length `size`.
+
+    `stored` holds one id for each entry, or offsets if `compressed`. None means that entry k has id k.
+    """
+
+    def __init__(
+        self, stored: Tensor | None, size: int, nnz: int, device: torch.device, compressed: bool = False
+    ) -> None:
+        self.stored, self.size, self.nnz, self.device, self.compressed = stored, size, nnz, device, compressed
+        self._derived: weakref.WeakKeyDictionary[Axis, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    def holds(self, indices: Tensor) -> bool:
+        return self.stored is not None and same_indices(indices, self.stored)
+
+    def _arange(self, end: int) -> Tensor:
+        return torch.arange(end, dtype=index_dtype(end), device=self.device)
+
+    @cached_property
+    def ids(self) -> Tensor:
+        if self.stored is None:
+            return self._arange(self.nnz)
+        if self.compressed:
+            return self._arange(self.size).repeat_interleave(self.stored.diff(), output_size=self.nnz)
+        return self.stored
+
+    @cached_property
+    def in_order(self) -> bool:
+        return self.compressed or self.stored is None or bool((self.stored[1:] >= self.stored[:-1]).all())
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        if self.stored is None:
+            return Grouping(self._arange(self.nnz + 1), None)
+        if self.compressed:
+            return Grouping(self.stored, None)
+        ids, order = (self.stored, None) if self.in_order else sort_keys(self.stored, self.size)
+        return Grouping(offsets_of(ids, self.size, index_dtype(self.nnz)), order)
+
+    @cached_property
+    def longest_group(self) -> int:
+        return int(self.grouping.offsets.diff().max()) if self.size else 0
+
+    def derive(self, key: Hashable, other: "Axis", compute: Callable[[], T]) -> T:
+        """compute(), remembered for as long as both axes live."""
+        results = self._derived.get(other)
+        if results is None:
+            results = self._derived[other] = {}
+        if key not in results:
+            results[key] = compute()
+        result: T = results[key]
+        return result
+
+    def grouped_ids(self, other: "Axis") -> Tensor | None:
+        """The ids of `other`, in the order of this axis's grouping. None stands for 0, 1, 2, ..."""
+        order = self.grouping.order
+        if other.stored is None:
+            return order
+        return other.ids if order is None else self.derive("ids", other, lambda: other.ids[order])
+
+
+def offsets_of(sorted_ids: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    bounds = torch.arange(size + 1, dtype=index_dtype(size), device=sorted_ids.device)
+    return torch.searchsorted(sorted_ids.contiguous(), bounds, out_int32=dtype == torch.int32)
+
+
+def _check_ids(ids: Tensor, size: int, name: str) -> None:
+    if not ids.numel():
+        return
+    least, greatest = ids.aminmax()
+    if int(least) < 0 or int(greatest) >= size:
+        entry = int(((ids < 0) | (ids.long() >= size)).nonzero()[0])
+        raise IndexRangeError(
+            f"{name} index {int(ids[entry])} (entry {entry}) is out of range for a dimension of size {size}"
+        )
+
+
+def _check_offsets(offsets: Tensor, size: int, nnz: int, name: str) -> None:
+    if offsets.numel() != size + 1:
+        raise PatternError(f"{size} {name}s need {size + 1} {name} offsets, but there are {offsets.numel()}")
+    if int(offsets[0]) != 0:
+        raise PatternError(f"{name} offsets must start at 0, but start at {int(offsets[0])}")
+    falls = offsets[1:] < offsets[:-1]
+    if falls.any():
+        at = int(falls.nonzero()[0])
+        raise PatternError(
+            f"{name} offsets must not decrease, but go from {int(offsets[at])} to {int(offsets[at + 1])} "
+            f"at {name} {at}"
+        )
+    if int(offsets[-1]) != nnz:
+        raise PatternError(
+            f"{name} offsets must end at the number of entries, {nnz}, but end at {int(offsets[-1])}"
+        )
+
+
+def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: str) -> Axis:
+    if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
+        raise PatternError(
+            f"{name} indices must be 1-D int32 or int64, not {indices.dim()}-D {indices.dtype}"
+        )
+    if compressed:
+        _check_offsets(indices, size, nnz, name)
+    elif indices.numel() != nnz:
+        raise PatternError(f"there are {indices.numel()} {name} indices for {nnz} entries")
+    else:
+        _check_ids(indices, size, name)
+    narrow = index_dtype(nnz if compressed else size)
+    copy = indices.to(narrow, copy=True, memory_format=torch.contiguous_format)
+    return Axis(copy, size, nnz, indices.device, compressed)
+
+
+_by_address: OrderedDict[Hashable, tuple[Axis, object]] = OrderedDict()
+_recent: tuple[tuple[Hashable, Axis], ...] = ()
+
+
+def _remember(kind: Hashable, axis: Axis) -> None:
+    global _recent
+    kept = [(kind, axis), *(pair for pair in _recent if pair[1] is not axis)][:_MOST_RECENT]
+    while sum(held.nnz for _, held in kept) > _MOST_RECENT_ENTRIES:
+        kept.pop()
+    _recent = tuple(kept)
+
+
+def axis_of(indices: Tensor, size: int, nnz: int, compressed: bool, name: str) -> Axis:
+    """The checked Axis for an index tensor; `name` is what an error calls its dimension."""
+    kind = (indices.shape, indices.dtype, indices.device, size, nnz, compressed)
+    key = (indices.data_ptr(), kind)
+    entry = _by_address.pop(key, None)
+    if entry is not None and entry[0].holds(indices):
+        _by_address[key] = entry
+        return entry[0]
+
+    axis = next((axis for k, axis in _recent if k == kind and axis.holds(indices)), None)
+    axis = axis or _checked_copy(indices, size, nnz, compressed, name)
+    _remember(kind, axis)
+    forget = _by_address.pop  # bound now: a storage can outlive this module's globals
+    _by_address[key] = axis, weakref.ref(indices.untyped_storage(), lambda _: forget(key, None))
+    if len(_by_address) > _MOST_BY_ADDRESS:
+        with contextlib.suppress(KeyError):  # another thread got there first
+            _by_address.popitem(last=False)
+    return axis
+
+
+def axes_of(indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None) -> list[Axis]:
+    """One Axis for each sparse dimension; dimension `compressed` is given by offsets."""
+    nnz = indices[1 if compressed == 0 else 0].numel()
+    names = ("row", "column") if len(sizes) == 2 else [f"dimension {dim}" for dim in range(len(sizes))]
+    return [
+        axis_of(tensor, size, nnz, dim == compressed, name)
+        for dim, (tensor, size, name) in enumerate(zip(indices, sizes, names, strict=True))
+    ]
+
+
+def strictly_increasing(axes: Sequence[Axis]) -> bool:
+    """Whether the entries are sorted by these axes, the first being the major one, with no duplicate."""
+
+    def compute() -> bool:
+        rises = axes[-1].ids[1:] > axes[-1].ids[:-1]
+        for axis in reversed(axes[:-1]):
+            step = axis.ids.diff()
+            rises = (step > 0) | ((step == 0) & rises)
+        return bool(rises.all())
+
+    return axes[0].derive(("increasing", *map(weakref.ref, axes[1:-1])), axes[-1], compute)

@@ -1,0 +1,178 @@
+"""Builds a specialisation of a C++ kernel on first use, and keeps it on disk.
+
+A kernel is a struct template in csrc/<name>.h, whose fields are all 8 bytes wide and whose `run()` does the
+work. It is specialised by a `Config` struct, given here as text.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from sparse_dispatch.lowering.sources import CSRC, digest_of
+
+Kernel = Callable[..., int]
+
+CPP_TYPES: dict[torch.dtype | None, str] = {
+    None: "void",
+    torch.bool: "sd::Bool",
+    torch.int32: "int32_t",
+    torch.int64: "int64_t",
+    torch.float16: "sd::Half",
+    torch.bfloat16: "sd::BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_INSTRUCTION_SETS = {
+    "AVX2": (32, _AVX2),
+    "AVX512": (64, (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")),
+}
+_TORCH = Path(torch.__file__).parent
+
+
+class BuildError(Exception):
+    pass
+
+
+def instruction_set() -> tuple[int, tuple[str, ...]]:
+    """The bytes in a vector and the compiler's flags, for the instructions that torch itself uses here."""
+    return _INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), (16, ()))
+
+
+def compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(f"CXX is {chosen[0]}, which was not found" if chosen else "no C++ compiler was found")
+
+
+def _flags(source: str) -> list[str]:
+    flags = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
+    flags += instruction_set()[1]
+    if sys.platform != "darwin":  # Apple's compiler has no OpenMP
+        flags.append("-fopenmp")
+    # The headers behind these two take longer to parse than a whole kernel takes to build.
+    if "Half" in source or "BFloat16" in source or "float16" in source:
+        flags.append("-DSD_HALF_TYPES")
+    if any(f"op::{name}(" in source for name in ("exp", "expm1", "log", "erf", "tanh", "sqrt", "sigmoid")):
+        flags += ["-DSD_SLEEF", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
+    return flags
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = Path(os.environ.get("SPARSE_DISPATCH_CACHE_DIR") or base / "sparse_dispatch")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _environment() -> str:
+    return f"{digest_of(CSRC)} {torch.__version__} {platform.machine()} {platform.libc_ver()}"
+
+
+def compile_source(source: str, flags: Sequence[str], library: Path) -> None:
+    """The library appears whole or not at all, so a killed build leaves nothing that could be loaded."""
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        source_file, built = Path(scratch, "kernel.cpp"), Path(scratch, library.name)
+        source_file.write_text(source)
+        command = [*compiler(), str(source_file), f"-I{CSRC}", *flags, "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if result.returncode or not built.exists():
+            raise BuildError(f"{command[0]} failed ({result.stderr.strip()[-1000:] or result.returncode})")
+        built.replace(library)
+
+
+def _load(source: str, name: str) -> ctypes.CDLL:
+    from filelock import FileLock  # torch depends on it
+
+    flags = _flags(source)
+    key = hashlib.sha256(repr((source, flags, os.environ.get("CXX"), _environment())).encode()).hexdigest()
+    library = _cache_folder() / f"{name}-{key[:32]}.so"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(library))
+    try:
+        with FileLock(library.with_suffix(".lock")):
+            with contextlib.suppress(OSError):  # another process may have built it meanwhile
+                return ctypes.CDLL(str(library))
+            compile_source(source, flags, library)
+            return ctypes.CDLL(str(library))
+    except OSError as error:
+        _warn_once(
+            "cache",
+            f"cannot keep kernels in {library.parent} ({error.strerror or error}), so each process builds its "
+            "own. Set SPARSE_DISPATCH_CACHE_DIR to a writable folder.",
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        compile_source(source, flags, Path(folder, library.name))
+        return ctypes.CDLL(str(Path(folder, library.name)))
+
+
+_warned: set[str] = set()
+
+
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"sparse_dispatch: {message}", stacklevel=2)
+
+
+def _warn_no_kernels(cause: Exception) -> None:
+    _warn_once(
+        "compiler",
+        f"cannot build the CPU kernels: {cause}. The slower reference path runs instead. "
+        "Install g++ or clang++, or point CXX at a C++ compiler.",
+    )
+
+
+def has_compiler() -> bool:
+    """Warns if not."""
+    try:
+        compiler()
+    except BuildError as error:
+        _warn_no_kernels(error)
+        return False
+    return True
+
+
+def kernel_source(name: str, config: str, fields: int, returns: bool = False) -> str:
+    template = f"sd::{name.title().replace('_', '')}<Config>"
+    return f"""#include "pointwise.h"
+#include "{name}.h"
+struct Config {{ {config} }};
+static_assert(sizeof({template}) == {8 * fields});
+extern "C" __attribute__((visibility("default"))) int run(const void* fields) {{
+  {template} kernel;
+  std::memcpy(&kernel, fields, sizeof kernel);
+  return {"kernel.run()" if returns else "kernel.run(), 0"};
+}}
+"""
+
+
+def build(name: str, config: str, fields: int, returns: bool = False) -> Kernel | None:
+    """A function that takes the kernel's fields as integers; None, with a warning, if it can't be built."""
+    try:
+        run = _load(kernel_source(name, config, fields, returns), name).run
+    except (BuildError, OSError) as error:
+        _warn_no_kernels(error)
+        return None
+    pack = struct.Struct(f"{fields}q").pack
+    return lambda *values: run(pack(*values))

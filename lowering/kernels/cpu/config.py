@@ -1,0 +1,34 @@
+"""The parts of a kernel's Config that the CPU kernels share."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.kernels.build import CPP_TYPES, instruction_set
+
+# AVX2 has 16 vector registers, and a tile must leave some for the weight and the epilogue.
+MOST_VECTORS = 8
+
+
+@functools.lru_cache(maxsize=1024)
+def lanes_for(width: int, acc: torch.dtype) -> int:
+    """The widest vector that fits in a row."""
+    return min(instruction_set()[0] // acc.itemsize, 1 << (width.bit_length() - 1))
+
+
+def declarations(**members: torch.dtype | int | None) -> str:
+    return " ".join(
+        f"static constexpr int {name} = {value:d};"
+        if isinstance(value, int)
+        else f"using {name} = {CPP_TYPES[value]};"
+        for name, value in members.items()
+    )
+
+
+def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,0 +1,49 @@
+"""Work on index tensors: a C++ kernel on the CPU, ATen elsewhere."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.kernels.build import CPP_TYPES, Kernel, build
+
+_DIGIT_BITS = 11
+
+
+@functools.cache
+def _same_indices_kernel(original: torch.dtype, copy: torch.dtype) -> Kernel | None:
+    config = f"using Original = {CPP_TYPES[original]}; using Copy = {CPP_TYPES[copy]};"
+    return build("same_indices", config, fields=5, returns=True)
+
+
+def same_indices(original: Tensor, copy: Tensor) -> bool:
+    kernel = _same_indices_kernel(original.dtype, copy.dtype) if original.is_cpu else None
+    if kernel is None:
+        return bool((original == copy).all())
+    threads = torch.get_num_threads()
+    return bool(kernel(original.data_ptr(), copy.data_ptr(), original.stride(0), copy.numel(), threads))
+
+
+@functools.cache
+def _sort_kernel(key: torch.dtype, order: torch.dtype) -> Kernel | None:
+    config = f"using Key = {CPP_TYPES[key]}; using Order = {CPP_TYPES[order]};"
+    return build("sort_keys", f"{config} static constexpr int kDigitBits = {_DIGIT_BITS};", fields=9)
+
+
+def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """A stable sort of keys known to lie in [0, bound): the sorted keys, and where each came from."""
+    count, threads = keys.numel(), torch.get_num_threads()
+    key_bits, position_bits = max(bound - 1, 1).bit_length(), count.bit_length()
+    order_dtype = index_dtype(count)
+    kernel = _sort_kernel(keys.dtype, order_dtype) if keys.is_cpu and key_bits + position_bits <= 64 else None
+    if kernel is None:
+        ordered, order = keys.sort(stable=True)
+        return ordered, order.to(order_dtype)
+    keys = keys.contiguous()
+    ordered, order = torch.empty_like(keys), keys.new_empty(count, dtype=order_dtype)
+    scratch = keys.new_empty(2 * count, dtype=torch.int64)
+    cursors = keys.new_empty(threads << _DIGIT_BITS, dtype=torch.int64)
+    pointers = [t.data_ptr() for t in (keys, ordered, order, scratch, cursors)]
+    kernel(*pointers, count, key_bits, position_bits, threads)
+    return ordered, order

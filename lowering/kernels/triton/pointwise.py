@@ -1,0 +1,75 @@
+"""An epilogue as a Triton function."""
+
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from sparse_dispatch.lowering.epilogue import Argument, Epilogue
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    # Kahan's formula cancels the rounding error of exp. libdevice has this, but the interpreter does not.
+    u = tl.exp(x)
+    near_zero = (tl.abs(x) < 0.5) & (u != 1)
+    corrected = (u - 1) * x / tl.log(tl.where(near_zero, u, 2.0))
+    return tl.where(u == 1, x, tl.where(near_zero, corrected, u - 1))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    e = expm1(-2 * tl.abs(x))
+    return tl.where(x < 0, e, -e) / (e + 2)
+
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+EXPRESSIONS = {
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
+    **{name: f"({{0}} {symbol} {{1}}).to(acc.dtype)" for name, symbol in _COMPARISONS.items()},
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "erf", "sqrt")},
+    **{f"to_{name}": f"{{0}}.to(tl.{name}).to(acc.dtype)" for name in ("float32", "float16", "bfloat16")},
+    "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "neg": "-{0}",
+    "relu": "tl.where({0} < 0, 0.0, {0})",
+    "where": "tl.where({0} != 0, {1}, {2})",
+    "sigmoid": "1 / (1 + tl.exp(-{0}))",
+    "expm1": "expm1({0})",
+    "tanh": "tanh({0})",
+}
+
+
+def _expression(argument: Argument) -> str:
+    return argument if isinstance(argument, str) else f"tl.full(acc.shape, float('{argument}'), acc.dtype)"
+
+
+def epilogue_source(epilogue: Epilogue, varies_in_row: tuple[bool, ...]) -> str:
+    body = []
+    for i, varies in enumerate(varies_in_row):
+        address = f"operands[{i}] + row * strides[{i}] + column * {varies:d}"
+        body.append(f"x{i} = tl.load({address}, mask, other=0).to(acc.dtype)")
+    for i, (operation, arguments) in enumerate(epilogue.steps):
+        body.append(f"t{i} = {EXPRESSIONS[operation].format(*map(_expression, arguments))}")
+    for i, result in enumerate(epilogue.results):
+        body.append(
+            f"tl.store(outputs[{i}] + row * width + column, {result}.to(outputs[{i}].dtype.element_ty), mask)"
+        )
+    return "\n    ".join(["(acc, row, column, mask, width, operands, strides, outputs):", *body]) + "\n"
+
+
+@functools.cache
+def epilogue_function(epilogue: Epilogue, varies_in_row: tuple[bool, ...]) -> Any:
+    source = epilogue_source(epilogue, varies_in_row)
+    name = f"epilogue_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    source, filename = f"def {name}{source}", f"<{name}>"
+    # Triton compiles a function from its source, which it reads through linecache.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "tanh": tanh}
+    exec(compile(source, filename, "exec"), scope)
+    return triton.jit(scope[name])

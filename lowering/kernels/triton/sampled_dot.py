@@ -1,0 +1,53 @@
+"""sampled_dot in Triton. Programs take equal numbers of entries, whatever the rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ENTRIES = 2048, 64, 256
+
+
+@triton.jit
+def sampled_dot_kernel(
+    row: tl.tensor,
+    col: tl.tensor,
+    nnz: tl.tensor,
+    p: tl.tensor,
+    p_stride: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    width: tl.tensor,
+    output: tl.tensor,
+    ACC: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    k = tl.program_id(0).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
+    live = k < nnz
+    left = p + tl.load(row + k, live, other=0).to(tl.int64)[:, None] * p_stride
+    right = q + tl.load(col + k, live, other=0).to(tl.int64)[:, None] * q_stride
+    acc = tl.zeros((ENTRIES, COLUMNS), ACC)
+    for start in range(0, width, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        mask = live[:, None] & (column < width)
+        acc += tl.load(left + column, mask, other=0).to(ACC) * tl.load(right + column, mask, other=0).to(ACC)
+    tl.store(output + k, tl.sum(acc, 1).to(output.dtype.element_ty), live)
+
+
+def sampled_dot(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype, output: Tensor) -> None:
+    width = p.size(1)
+    columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
+    entries = min(_TILE_ELEMENTS // columns, _MOST_ENTRIES)
+    launch(
+        sampled_dot_kernel,
+        p.device,
+        triton.cdiv(row.nnz, entries),
+        *(row.ids, col.ids, row.nnz, p, p.stride(0), q, q.stride(0), width, output),
+        ACC=ACCUMULATORS[acc],
+        ENTRIES=entries,
+        COLUMNS=columns,
+    )

@@ -1,0 +1,154 @@
+"""segment_reduce in Triton.
+
+A program sums a tile of rows x columns. Rows are taken in order of length, so that those of one tile finish
+together. A long row is first cut into pieces, which a launch of the same kernel sums as if they were rows;
+the row then adds its pieces. There are no atomics, so results are the same on every run.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function
+
+PIECE = 128  # entries
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS, _UNROLL = 512, 128, 64, 4
+
+
+@triton.jit
+def _add_spans(
+    acc: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    index: tl.tensor,
+    order: tl.tensor,
+    weights: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    longest = tl.max(end - begin)
+    done = 0
+    while done < longest:
+        for step in tl.static_range(UNROLL):
+            live = done + step < end - begin
+            k = begin + done + step
+            source = k if index is None else tl.load(index + k, live, other=0)
+            term = tl.load(x + source.to(tl.int64) * x_stride + column, live & (column < width), other=0)
+            term = term.to(acc.dtype)
+            if weights is not None:
+                at = k if order is None else tl.load(order + k, live, other=0)
+                term *= tl.load(weights + at, live, other=0).to(acc.dtype)
+            acc += term
+        done += UNROLL
+    return acc
+
+
+@triton.jit
+def segment_reduce_kernel(
+    spans: tl.tensor,
+    span_count: tl.tensor,
+    index: tl.tensor,
+    order: tl.tensor,
+    weights: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    partials: tl.tensor,
+    width: tl.tensor,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    outputs: tl.tuple,
+    EPILOGUE: tl.constexpr,
+    ACC: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    column_tiles = tl.cdiv(width, COLUMNS)
+    slot = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live, span = slot < span_count, spans + slot * 5
+    acc = tl.zeros((ROWS, COLUMNS), ACC)
+    if partials is not None:
+        first, last = tl.load(span + 3, live, other=0), tl.load(span + 4, live, other=0)
+        acc = _add_spans(acc, first, last, None, None, None, partials, width, column, width, UNROLL)
+    begin, end = tl.load(span + 1, live, other=0), tl.load(span + 2, live, other=0)
+    acc = _add_spans(acc, begin, end, index, order, weights, x, x_stride, column, width, UNROLL)
+    row = tl.load(span, live, other=0).to(tl.int64)
+    EPILOGUE(acc, row, column, live & (column < width), width, operands, strides, outputs)
+
+
+class _Schedule(NamedTuple):
+    """Each line of either is: the output row, its entries' begin and end, its pieces' begin and end."""
+
+    pieces: Tensor
+    rows: Tensor
+
+
+def _schedule(row: Axis) -> _Schedule:
+    offsets = row.grouping.offsets.long()
+    begin, lengths = offsets[:-1], offsets.diff()
+    counts = lengths // PIECE
+    last = counts.cumsum(0)
+    first, owner = last - counts, torch.repeat_interleave(counts)
+    piece = torch.arange(owner.numel(), device=row.device)
+    piece_begin = begin[owner] + (piece - first[owner]) * PIECE
+    pieces = torch.stack([piece, piece_begin, piece_begin + PIECE, piece, piece], 1)
+    longest_first = (counts + lengths % PIECE).argsort(descending=True, stable=True)
+    rows = torch.stack(
+        [torch.arange(row.size, device=row.device), begin + counts * PIECE, offsets[1:], first, last], 1
+    )
+    dtype = index_dtype(max(row.size, row.nnz + PIECE))
+    return _Schedule(pieces.to(dtype), rows[longest_first].to(dtype))
+
+
+def segment_reduce(
+    row: Axis,
+    col: Axis,
+    weights: Tensor | None,
+    x: Tensor,
+    acc: torch.dtype,
+    epilogue: Epilogue,
+    operands: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> None:
+    schedule, width = row.derive("schedule", row, lambda: _schedule(row)), x.size(1)
+    columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
+    rows = min(_TILE_ELEMENTS // columns, _MOST_ROWS)
+    product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0))
+
+    def sum_spans(
+        spans: Tensor,
+        partials: Tensor | None,
+        then: Epilogue,
+        inputs: Sequence[Tensor],
+        into: Sequence[Tensor],
+    ) -> None:
+        launch(
+            segment_reduce_kernel,
+            x.device,
+            triton.cdiv(len(spans), rows) * triton.cdiv(width, columns),
+            *(spans, len(spans), *product, partials, width),
+            *(tuple(inputs), tuple(t.stride(0) for t in inputs), tuple(into)),
+            EPILOGUE=epilogue_function(then, tuple(t.stride(1) == 1 for t in inputs)),
+            ACC=ACCUMULATORS[acc],
+            ROWS=rows,
+            COLUMNS=columns,
+            UNROLL=_UNROLL,
+        )
+
+    partials = None
+    if len(schedule.pieces):
+        partials = x.new_empty((len(schedule.pieces), width), dtype=acc)
+        sum_spans(schedule.pieces, None, IDENTITY, (), (partials,))
+    sum_spans(schedule.rows, partials, epilogue, operands, outputs)

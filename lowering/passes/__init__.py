@@ -1,0 +1,14 @@
+"""Passes over the ATen graphs that Inductor is about to compile."""
+
+from torch.fx import Graph
+
+from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
+
+POST_GRAD_PASSES = (fuse_epilogues,)
+
+
+def run_post_grad_passes(graph: Graph) -> None:
+    """On the forward and the backward graph, once the partitioner has split them."""
+    for rewrite in POST_GRAD_PASSES:
+        rewrite(graph)
+        graph.lint()

@@ -1,0 +1,127 @@
+"""From pointwise ATen nodes to the steps of an epilogue."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._prims  # registers torch.ops.prims
+from torch import Tensor
+from torch.fx import Node
+
+from sparse_dispatch.lowering.dtypes import HALF, name_of
+from sparse_dispatch.lowering.epilogue import Argument, Epilogue, Step
+
+aten = torch.ops.aten
+CAST = torch.ops.prims.convert_element_type
+
+Emit = Callable[..., Argument]
+
+
+def _same_name(name: str) -> Callable[..., Argument]:
+    return lambda emit, *arguments: emit(name, *arguments)
+
+
+def _scaling_second(name: str) -> Callable[..., Argument]:
+    return lambda emit, a, b, alpha=1.0: emit(name, a, b if alpha == 1 else emit("mul", b, alpha))
+
+
+_DIRECT = "mul div neg abs relu maximum minimum eq ne lt le gt ge where exp expm1 log erf tanh sqrt sigmoid"
+
+# Inductor has by now decomposed the activations and their derivatives into these.
+_TRANSLATIONS: dict[Any, Callable[..., Argument]] = {
+    **{getattr(aten, name): _same_name(name) for name in _DIRECT.split()},
+    aten.add: _scaling_second("add"),
+    aten.sub: _scaling_second("sub"),
+    aten.clamp_min: _same_name("maximum"),
+    aten.clamp_max: _same_name("minimum"),
+    aten.reciprocal: lambda emit, a: emit("div", 1.0, a),
+    aten.rsqrt: lambda emit, a: emit("div", 1.0, emit("sqrt", a)),
+    aten.logical_not: lambda emit, a: emit("eq", a, 0.0),
+    aten.logical_and: lambda emit, a, b: emit("mul", emit("ne", a, 0.0), emit("ne", b, 0.0)),
+    aten.logical_or: lambda emit, a, b: emit("maximum", emit("ne", a, 0.0), emit("ne", b, 0.0)),
+}
+_TRUTH_VALUED = {
+    getattr(aten, name)
+    for name in ["eq", "ne", "lt", "le", "gt", "ge", "logical_not", "logical_and", "logical_or"]
+}
+
+
+def _operation(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _is_square(node: Node) -> bool:
+    return node.target is aten.pow.Tensor_Scalar and node.args[1] == 2
+
+
+def _constant(x: Any) -> float | None:
+    """The number that an argument holds everywhere, if the graph shows it."""
+    if isinstance(x, bool | int | float):
+        return float(x)
+    if isinstance(x, Node) and x.target in (aten.full.default, aten.scalar_tensor.default):
+        value, dtype = x.args[-1], x.meta["val"].dtype
+        if isinstance(value, bool | int | float) and (value in (0, 1) or dtype not in (*HALF, torch.bool)):
+            return float(value)
+    return None
+
+
+def can_translate(node: Node, acc: torch.dtype) -> bool:
+    """Whether computing this node in `acc` gives what ATen would."""
+    operation, result = _operation(node), node.meta.get("val")
+    if not isinstance(result, Tensor) or set(node.kwargs) - {"alpha"}:
+        return False
+    computable = (acc, torch.float32, *HALF)
+    tensors = [n.meta.get("val") for n in node.all_input_nodes]
+    if not all(isinstance(t, Tensor) and t.dtype in (*computable, torch.bool) for t in tensors):
+        return False
+    if operation is CAST:
+        return result.dtype in (*computable, torch.float64)
+    if not all(isinstance(x, Node | int | float) for x in (*node.args, *node.kwargs.values())):
+        return False
+    if operation in _TRUTH_VALUED:
+        # ATen rounds a number to the tensor's dtype before it compares them.
+        numbers = [x for x in node.args if not isinstance(x, Node)]
+        return all(x == 0 for x in numbers) or all(t.dtype == acc for t in tensors)  # type: ignore[union-attr]
+    return (operation in _TRANSLATIONS or _is_square(node)) and result.dtype in computable
+
+
+class EpilogueBuilder:
+    """Starts from the node whose sums are `acc`."""
+
+    def __init__(self, root: Node, acc: torch.dtype) -> None:
+        self.acc = acc
+        self.steps: list[Step] = []
+        self.operands: list[Node] = []
+        self._values: dict[Node, Argument] = {root: "acc"}
+        self._unrounded: set[Node] = set()
+
+    def _emit(self, operation: str, *arguments: Argument) -> str:
+        if (step := Step(operation, arguments)) not in self.steps:
+            self.steps.append(step)
+        return f"t{self.steps.index(step)}"
+
+    def _argument(self, x: Any) -> Argument:
+        if x in self._unrounded:
+            return self._emit(f"to_{name_of(x.meta['val'].dtype)}", self._values[x])
+        if x not in self._values:
+            if (constant := _constant(x)) is not None:
+                return constant
+            self._values[x] = f"x{len(self.operands)}"
+            self.operands.append(x)
+        return self._values[x]
+
+    def add(self, node: Node) -> None:
+        if _operation(node) is CAST:
+            self._values[node] = self._argument(node.args[0])
+            # A store rounds by itself, so the cast needs a step only if its result is computed with.
+            if node.meta["val"].dtype in {torch.float32, *HALF} - {self.acc}:
+                self._unrounded.add(node)
+        elif _is_square(node):
+            self._values[node] = self._emit("mul", *[self._argument(node.args[0])] * 2)
+        else:
+            keywords = {name: self._argument(x) for name, x in node.kwargs.items()}
+            translate = _TRANSLATIONS[_operation(node)]
+            self._values[node] = translate(self._emit, *map(self._argument, node.args), **keywords)
+
+    def finish(self, results: list[Node]) -> Epilogue:
+        return Epilogue(tuple(self.steps), tuple(str(self._values[node]) for node in results))

@@ -1,0 +1,57 @@
+"""How the primitives are told where a matrix has entries, and what their dense operands must be like."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import Axis, axis_of
+from sparse_dispatch.lowering.errors import OperandError
+
+_TRANSPOSED = {"coo": "coo", "csr": "csc", "csc": "csr"}
+
+
+class Entries(NamedTuple):
+    """Entry k lies at (row[k], col[k]), in any order and perhaps more than once.
+
+    In layout "csr" `row` holds offsets, and in "csc" `col` does. None stands for 0, 1, 2, ...
+    """
+
+    row: Tensor | None
+    col: Tensor | None
+    layout: str = "coo"
+
+    def transposed(self) -> "Entries":
+        return Entries(self.col, self.row, _TRANSPOSED[self.layout])
+
+    def nnz(self, rows: int, columns: int) -> int:
+        if self.row is None or self.col is None:
+            return rows if self.row is None else columns
+        return (self.col if self.layout == "csr" else self.row).size(0)
+
+    def axes(self, rows: int, columns: int, device: torch.device) -> tuple[Axis, Axis]:
+        """See Note [Kernels read checked copies]."""
+        nnz = self.nnz(rows, columns)
+        return (
+            _axis(self.row, rows, nnz, self.layout == "csr", "row", device),
+            _axis(self.col, columns, nnz, self.layout == "csc", "column", device),
+        )
+
+
+def _axis(
+    indices: Tensor | None, size: int, nnz: int, compressed: bool, name: str, device: torch.device
+) -> Axis:
+    if indices is None:
+        if size != nnz:
+            raise OperandError(f"{nnz} entries cannot be the {size} {name}s of a matrix, one each")
+        return Axis(None, size, nnz, device)
+    if indices.device != device:
+        raise OperandError(f"the {name} indices are on {indices.device}, but the operands are on {device}")
+    return axis_of(indices, size, nnz, compressed, name)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A vector or matrix as a matrix whose rows a kernel can read straight from memory."""
+    if x.dim() == 1:
+        return x.unsqueeze(1)
+    return x if x.stride(1) == 1 or x.size(1) == 1 else x.contiguous()

@@ -1,0 +1,69 @@
+"""sampled_dot: out[k] = dot(p[row[k]], q[col[k]])."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows
+from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+
+
+def _implementation(
+    row: Tensor | None, col: Tensor | None, layout: str, p: Tensor, q: Tensor, dtype: torch.dtype
+) -> Tensor:
+    if p.dim() not in (1, 2) or p.dim() != q.dim() or p.shape[1:] != q.shape[1:] or p.device != q.device:
+        raise OperandError(
+            f"sampled_dot: the rows of a {tuple(p.shape)} tensor on {p.device} do not match those of a "
+            f"{tuple(q.shape)} tensor on {q.device}"
+        )
+    rows, columns = Entries(row, col, layout).axes(p.size(0), q.size(0), p.device)
+    if not rows.nnz or 0 in p.shape:
+        return p.new_zeros(rows.nnz, dtype=dtype)
+    output = p.new_empty(rows.nnz, dtype=dtype)
+    acc = accumulation_dtype(p.dtype, q.dtype)
+    kernels_for(p.device, (p.dtype, q.dtype)).sampled_dot(rows, columns, as_rows(p), as_rows(q), acc, output)
+    return output
+
+
+def _fake(row: Any, col: Any, layout: str, p: Tensor, q: Tensor, dtype: torch.dtype) -> Tensor:
+    return p.new_empty(Entries(row, col, layout).nnz(p.size(0), q.size(0)), dtype=dtype)
+
+
+OPERATOR = define(
+    "sampled_dot(Tensor? row, Tensor? col, str layout, Tensor p, Tensor q, ScalarType dtype) -> Tensor",
+    _implementation,
+    _fake,
+)
+
+
+class _SampledDot(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return OPERATOR(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        row, col, ctx.layout, p, q, _ = inputs
+        ctx.save_for_backward(row, col, p, q)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        row, col, p, q = ctx.saved_tensors
+        entries, grad_p, grad_q = Entries(row, col, ctx.layout), None, None
+        if ctx.needs_input_grad[3]:
+            grad_p = segment_reduce(entries, grad, q.conj(), p.size(0), p.dtype)
+        if ctx.needs_input_grad[4]:
+            grad_q = segment_reduce(entries.transposed(), grad, p.conj(), q.size(0), q.dtype)
+        return None, None, None, grad_p, grad_q, None
+
+
+def sampled_dot(entries: Entries, p: Tensor, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `p`."""
+    call = _SampledDot.apply if needs_autograd(p, q) else OPERATOR
+    result: Tensor = call(*entries, p, q, dtype or p.dtype)
+    return result

@@ -1,0 +1,126 @@
+"""segment_reduce: out[i] = sum of weights[k] * x[col[k]] over the entries k of row i."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows
+
+
+def _broadcast_operand(operand: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """With a column stride of 0 or 1."""
+    matrix = operand.to(device).expand(shape)
+    return matrix if matrix.dim() == 2 and matrix.stride(1) == 0 else as_rows(matrix)
+
+
+def _run(
+    entries: Entries,
+    weights: Tensor | None,
+    x: Tensor,
+    rows: int,
+    epilogue: Epilogue,
+    operands: Sequence[Tensor],
+    dtypes: Sequence[torch.dtype],
+) -> list[Tensor]:
+    if x.dim() not in (1, 2):
+        raise OperandError(f"segment_reduce: x must be a vector or a matrix, not {x.dim()}-D")
+    device, shape = x.device, (rows, *x.shape[1:])
+    row, col = entries.axes(rows, x.size(0), device)
+    weight_dtype = x.dtype
+    if weights is not None:
+        if weights.shape != (row.nnz,) or weights.device != device:
+            raise OperandError(
+                f"segment_reduce: {row.nnz} entries on {device} cannot take weights of shape "
+                f"{tuple(weights.shape)} on {weights.device}"
+            )
+        weights, weight_dtype = weights.contiguous(), weights.dtype
+    outputs = [x.new_empty(shape, dtype=dtype) for dtype in dtypes]
+    if 0 not in shape:
+        acc = accumulation_dtype(x.dtype, weight_dtype)
+        kernels = kernels_for(device, (x.dtype, weight_dtype))
+        operands = [_broadcast_operand(operand, shape, device) for operand in operands]
+        matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
+        kernels.segment_reduce(row, col, weights, as_rows(x), acc, epilogue, operands, matrices)
+    return outputs
+
+
+def _implementation(
+    row: Tensor | None,
+    col: Tensor | None,
+    layout: str,
+    weights: Tensor | None,
+    x: Tensor,
+    rows: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return _run(Entries(row, col, layout), weights, x, rows, IDENTITY, (), (dtype,))[0]
+
+
+def _fake(row: Any, col: Any, layout: str, weights: Any, x: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((rows, *x.shape[1:]), dtype=dtype)
+
+
+def _fused_implementation(row: Tensor | None, col: Tensor | None, layout: str, *rest: Any) -> list[Tensor]:
+    weights, x, rows, epilogue, operands, dtypes = rest
+    dtypes = [getattr(torch, name) for name in dtypes]
+    return _run(Entries(row, col, layout), weights, x, rows, parse(epilogue), operands, dtypes)
+
+
+def _fused_fake(*arguments: Any) -> list[Tensor]:
+    *product, _epilogue, _operands, dtypes = arguments
+    return [_fake(*product, getattr(torch, name)) for name in dtypes]  # type: ignore[call-arg]
+
+
+_PRODUCT = "Tensor? row, Tensor? col, str layout, Tensor? weights, Tensor x, SymInt rows"
+
+OPERATOR = define(f"segment_reduce({_PRODUCT}, ScalarType dtype) -> Tensor", _implementation, _fake)
+
+# Only the Inductor pass emits this one, after differentiation.
+FUSED_OPERATOR = define(
+    f"fused_segment_reduce({_PRODUCT}, str epilogue, Tensor[] operands, str[] dtypes) -> Tensor[]",
+    _fused_implementation,
+    _fused_fake,
+)
+
+
+class _SegmentReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return OPERATOR(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        row, col, ctx.layout, weights, x, _, _ = inputs
+        ctx.columns, ctx.x_dtype = x.size(0), x.dtype
+        ctx.save_for_backward(row, col, weights, x if ctx.needs_input_grad[3] else None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from sparse_dispatch.lowering.primitives.sampled_dot import (
+            sampled_dot,  # each is the other's derivative
+        )
+
+        row, col, weights, x = ctx.saved_tensors
+        entries, grad_weights, grad_x = Entries(row, col, ctx.layout), None, None
+        if ctx.needs_input_grad[3]:
+            grad_weights = sampled_dot(entries, grad, x.conj(), weights.dtype)
+        if ctx.needs_input_grad[4]:
+            conjugate = None if weights is None else weights.conj()
+            grad_x = segment_reduce(entries.transposed(), conjugate, grad, ctx.columns, ctx.x_dtype)
+        return None, None, None, grad_weights, grad_x, None, None
+
+
+def segment_reduce(
+    entries: Entries, weights: Tensor | None, x: Tensor, rows: int, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `x`."""
+    call = _SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
+    result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
+    return result

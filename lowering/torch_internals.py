@@ -1,0 +1,89 @@
+"""Every use of a private torch API in eager code. The compiler's internals are in `_backend/dynamo/`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree
+
+T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
+
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
+with_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
+functorch_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
+check: Callable[..., None] = torch._check
+
+
+def make_wrapper(cls: type[T], shape: Any, like: Tensor) -> T:
+    # Strides of zero: the storage that a wrapper claims must not overflow for a huge shape.
+    strides = [0] * len(shape)
+    wrapper: T = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=like.dtype, device=like.device)
+    return wrapper
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a plain tensor is a compiler's stand-in, with no contents to read."""
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def never_compiled(function: F) -> F:
+    """Dynamo starts no frame here or below. Unlike torch.compiler.disable, this imports and costs nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def native_coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def new_data_dependent_size() -> torch.SymInt:
+    """For a fake implementation. Unlike the public `new_dynamic_size`, it works outside `fullgraph`."""
+    shape_env = torch.library.get_ctx()._shape_env
+    size: torch.SymInt = torch._library.fake_impl.allocate_size(shape_env)
+    return size
+
+
+def surely(condition: Any) -> bool:
+    """A condition on sizes, taken as false where it hangs on a size that only the data decides."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def forward_ad_is_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def aten_name(func: object) -> str | None:
+    """The name of an ATen operator, without its overload."""
+    packet = func.overloadpacket if isinstance(func, torch._ops.OpOverload) else func
+    if isinstance(packet, torch._ops.OpOverloadPacket) and packet._qualified_op_name.startswith("aten::"):
+        return str(packet.__name__)
+    return None
+
+
+def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._state_dict_hooks
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often the tensor was changed in place; inference tensors do not count."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def writes_to_an_argument(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable

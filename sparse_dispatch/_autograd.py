@@ -1,0 +1,107 @@
+"""The bridge between a sparse tensor and its values, over which all gradients pass.
+
+Note [Gradients of values]
+Rules read `values_of(a)`, compute on plain tensors, and return `from_values(pattern, values)`. The two are
+each other's derivative, so a sparse tensor's gradient is a sparse tensor on its pattern.
+
+Duplicates add. Each duplicate of a position therefore has that position's whole gradient, while the sparse
+gradient, whose own duplicates would add, must hold it once. That costs a sort on the way into a tensor and
+another on the way out. Inside a compiled graph, where nobody can look at the gradient in between, a tensor
+remembers the values that it was made from and gradients go straight to those.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._pattern import Pattern
+from sparse_dispatch._tensor import Contents, SparseTensor
+from sparse_dispatch.lowering.torch_internals import is_traced, without_torch_function
+
+
+def tracks_gradient(a: Tensor) -> bool:
+    with without_torch_function():
+        return a.requires_grad and torch.is_grad_enabled()
+
+
+def _gradient_at(pattern: Pattern, grad: Tensor) -> Tensor:
+    from sparse_dispatch._entries import sample
+    from sparse_dispatch._native import wrap_tensor
+
+    return sample(wrap_tensor(grad), pattern)
+
+
+class _ValuesOf(torch.autograd.Function):
+    @staticmethod
+    def forward(a: SparseTensor) -> Tensor:
+        return a._stored.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[SparseTensor], output: Tensor) -> None:
+        ctx.pattern = inputs[0]._pattern
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> SparseTensor:
+        from sparse_dispatch._entries import without_repeats
+
+        return without_repeats(ctx.pattern, grad)
+
+
+class _FromValues(torch.autograd.Function):
+    @staticmethod
+    def forward(pattern: Pattern, values: Tensor) -> SparseTensor:
+        return SparseTensor._holding(Contents(pattern, values.detach()))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Pattern, Tensor], output: Tensor) -> None:
+        ctx.pattern = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, _gradient_at(ctx.pattern, grad)
+
+
+class _Overwrite(torch.autograd.Function):
+    """Records that `a` now holds `values`."""
+
+    @staticmethod
+    def forward(ctx: Any, a: SparseTensor, values: Tensor) -> SparseTensor:
+        ctx.pattern = a._pattern
+        ctx.mark_dirty(a)
+        return a
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, _gradient_at(ctx.pattern, grad)
+
+
+def values_of(a: SparseTensor) -> Tensor:
+    """Differentiable. The result may be used only in ways that add duplicates up."""
+    if not tracks_gradient(a):
+        return a._stored
+    if a._traced_values is not None:
+        return a._traced_values
+    values: Tensor = _ValuesOf.apply(a)
+    return values
+
+
+def from_values(pattern: Pattern, values: Tensor) -> SparseTensor:
+    """Differentiable."""
+    a: SparseTensor
+    if not tracks_gradient(values):
+        return SparseTensor._holding(Contents(pattern, values.detach() if values.requires_grad else values))
+    a = _FromValues.apply(pattern, values)
+    if is_traced(values):
+        a._traced_values = values
+    return a
+
+
+def record_overwrite(a: SparseTensor, values: Tensor) -> None:
+    """Tells autograd that `a` was changed in place to hold a copy of `values`."""
+    if tracks_gradient(a) or tracks_gradient(values):
+        _Overwrite.apply(a, values)
+        a._traced_values = values if is_traced(values) else None
+    elif not is_traced(values):
+        with without_torch_function():
+            torch.autograd.graph.increment_version(a)

@@ -1,0 +1,36 @@
+"""The "sparse_dispatch" backend of torch.compile.
+
+Dynamo traces each sparse tensor, native or wrapped, as a SparseTensor (`dynamo/`). The graph is then given
+plain tensors in place of its sparse inputs and outputs (`boundary`), AOTAutograd traces it through the
+rules down to the primitives, and Inductor compiles it with our passes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from sparse_dispatch._backend import boundary
+from sparse_dispatch._backend.dynamo import graphs, hooks, inductor
+from sparse_dispatch.lowering.kernels.build import has_compiler
+from sparse_dispatch.lowering.torch_internals import with_torch_function
+
+
+class _Backend:
+    __name__ = "sparse_dispatch"
+
+    def __call__(
+        self, graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
+    ) -> Callable[..., Any]:
+        if not graphs.has_sparse_work(graph):
+            return inductor.compile_dense(graph, inputs, mode, options)
+        with with_torch_function():
+            graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
+            flat_inputs, adapt = boundary.flatten(graph, inputs)
+            if graphs.runs_on_cpu(graph) and not has_compiler():
+                return adapt(inductor.compile_without_kernels(graph, flat_inputs))
+            return adapt(inductor.compile_sparse(graph, flat_inputs, mode, options))
+
+
+backend = _Backend()
+hooks_fit = hooks.install(backend)

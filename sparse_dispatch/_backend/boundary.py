@@ -1,0 +1,115 @@
+"""Gives a graph plain tensors in place of its sparse inputs and outputs, and converts around each call."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from sparse_dispatch._autograd import values_of
+from sparse_dispatch._backend.dynamo import graphs
+from sparse_dispatch._backend.dynamo.inputs import sparse_input
+from sparse_dispatch._backend.parts import Form, assemble_input, disassemble, index_parts
+from sparse_dispatch._fallback import Fallback, announce
+from sparse_dispatch._layout import NAMES
+from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch.lowering.torch_internals import version_of, with_torch_function
+
+Compiled = Callable[..., Any]
+
+
+class _Output(NamedTuple):
+    form: Form
+    native: bool
+
+
+def _flatten_outputs(graph: Graph) -> list[_Output | None]:
+    output = graph.output_node()
+    flat: list[Any] = []
+    forms: list[_Output | None] = []
+    with graph.inserting_before(output):
+        for result in output.args[0]:  # type: ignore[union-attr]
+            if (example := graphs.sparse_example(result)) is None:
+                flat.append(result)
+                forms.append(None)
+                continue
+            form, parts = Form.of(example._pattern), graph.call_function(disassemble, (result,))
+            flat += [graph.call_function(operator.getitem, (parts, i)) for i in range(form.part_count)]
+            forms.append(_Output(form, graphs.is_native(result)))
+    output.args = (tuple(flat),)
+    return forms
+
+
+def _flatten_input(graph: Graph, placeholder: Node, body: Node) -> list[Tensor]:
+    """Replaces the placeholder by those of its values and indices, and returns their examples."""
+    described = sparse_input(placeholder)
+    examples = described.make_parts()
+    with graph.inserting_before(placeholder):
+        values, *indices = (graphs.add_part(placeholder, i, x) for i, x in enumerate(examples))
+    shape = [graphs.node_for_size(graph, size) for size in described.sparse_shape]
+    arguments = (NAMES[described.layout], shape, indices, described.relies_on_coalesced, values)
+    with graph.inserting_before(body):
+        placeholder.replace_all_uses_with(graph.call_function(assemble_input, arguments))
+    graph.erase_node(placeholder)
+    return examples
+
+
+def _adapt(
+    compiled: Compiled,
+    sparse_inputs: Sequence[int],
+    outputs: Sequence[_Output | None],
+    fallbacks: set[Fallback],
+) -> Compiled:
+    def call(*inputs: Any) -> Any:
+        for fallback in fallbacks:
+            announce(fallback)
+        flat, copies = list(inputs), []
+        for position in reversed(sparse_inputs):
+            a: Any = wrap_tensor(inputs[position])
+            values = values_of(a)
+            if not values.is_contiguous():
+                values = values.contiguous()
+                copies.append((a._stored, values, version_of(values)))
+            flat[position : position + 1] = values, *(t.contiguous() for t in index_parts(a._pattern))
+        results = compiled(*flat)
+        for original, copy, version in copies:
+            if version is None or version != version_of(copy):
+                original.copy_(copy.detach())
+        if not any(outputs):
+            return results
+        remaining = iter(results)
+        return tuple(next(remaining) if output is None else _rebuilt(output, remaining) for output in outputs)
+
+    def call_with_rules(*inputs: Any) -> Any:
+        # Dynamo turns __torch_function__ off around a graph in which it inlined that of another subclass.
+        with with_torch_function():
+            return call(*inputs)
+
+    return call_with_rules
+
+
+def _rebuilt(output: _Output, results: Any) -> Tensor:
+    a = output.form.assemble(*itertools.islice(results, output.form.part_count))
+    return unwrap_tensor(a) if output.native else a
+
+
+def flatten(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Callable[[Compiled], Compiled]]:
+    """Changes the graph. Returns its new example inputs, and what gives its compiled form the old signature."""
+    graph = module.graph
+    fallbacks = graphs.fallbacks_in(module)
+    # Outputs first: they may be what relies on an input being coalesced.
+    outputs = _flatten_outputs(graph)
+    placeholders = graph.find_nodes(op="placeholder")
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    flat_inputs, sparse_inputs = [], []
+    for position, (placeholder, example) in enumerate(zip(placeholders, inputs, strict=True)):
+        if graphs.sparse_example(placeholder) is None:
+            flat_inputs.append(example)
+        else:
+            flat_inputs += _flatten_input(graph, placeholder, body)
+            sparse_inputs.append(position)
+    graph.lint()
+    module.recompile()
+    return flat_inputs, lambda compiled: _adapt(compiled, sparse_inputs, outputs, fallbacks)

@@ -1,0 +1,116 @@
+"""What torch's sparse constructors and `Tensor.to_sparse*` are traced as."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._autograd import from_values
+from sparse_dispatch._checks import differ, same_device
+from sparse_dispatch._fallback import NotTraceable
+from sparse_dispatch._layout import COMPRESSED_DIM, CSC, CSR
+from sparse_dispatch._pattern import Pattern
+from sparse_dispatch._registry import RULES
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.errors import PatternError
+
+SPARSIFYING_METHODS = ("to_sparse", "to_sparse_coo", "to_sparse_csr", "to_sparse_csc")
+
+
+def sparsify(method: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = RULES[method](x, *args, **kwargs)
+    if result is NotImplemented:
+        raise NotTraceable(f"{method} has no sparse rule for these arguments")
+    return result
+
+
+def _tensor(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.to(device=device, dtype=dtype)
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor):
+        return torch.stack(data).to(device=device, dtype=dtype)
+    return torch.tensor(data, dtype=dtype, device=device)
+
+
+def _extent(ids: Tensor) -> Any:
+    return torch.cat([ids + 1, ids.new_zeros(1)]).max().item()
+
+
+def _built(
+    name: str, pattern: Pattern, values: Tensor, size: Sequence[int] | None, options: Any
+) -> SparseTensor:
+    if options.get("requires_grad") or options.get("pin_memory"):
+        raise NotTraceable(
+            f"{name} cannot make a leaf that requires grad, or a pinned tensor, inside a graph"
+        )
+    same_device(name, pattern.indices[0], values)
+    expected = (pattern.nnz, *(values.shape[1:] if size is None else size[len(pattern.shape) :]))
+    if values.dim() != len(expected) or any(map(differ, values.shape, expected)):
+        raise PatternError(f"{name}: the values must have shape {expected}, not {tuple(values.shape)}")
+    return from_values(pattern.checked(), values)
+
+
+def sparse_coo_tensor(
+    indices: Any = None,
+    values: Any = None,
+    size: Any = None,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    **options: Any,
+) -> SparseTensor:
+    if values is None:
+        size = indices if size is None else size
+        values = torch.empty(0, dtype=dtype, device=device)
+        indices, options["is_coalesced"] = values.new_empty((len(size), 0), dtype=torch.int64), True
+    values = _tensor(values, dtype, device)
+    matrix = _tensor(indices, torch.int64, values.device)
+    if matrix.dim() != 2 or (size is not None and matrix.size(0) > len(size)):
+        raise PatternError(
+            f"sparse_coo_tensor: indices of shape {tuple(matrix.shape)} are not sparse dimensions x entries"
+        )
+    if matrix.size(0) == 0:
+        raise NotTraceable("sparse_coo_tensor needs a sparse dimension")
+    shape = list(map(_extent, matrix.unbind())) if size is None else size[: int(matrix.size(0))]
+    pattern = Pattern.coo(matrix, shape, bool(options.get("is_coalesced")))
+    return _built("sparse_coo_tensor", pattern, values, size, options)
+
+
+def sparse_compressed_tensor(
+    compressed_indices: Any,
+    plain_indices: Any,
+    values: Any,
+    size: Any = None,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    **options: Any,
+) -> SparseTensor:
+    values = _tensor(values, dtype, device)
+    offsets, ids = (
+        _tensor(t, None if isinstance(t, Tensor) else torch.int64, values.device)
+        for t in (compressed_indices, plain_indices)
+    )
+    if layout not in (CSR, CSC) or offsets.dim() != 1:
+        raise NotTraceable("block and batched compressed tensors are not supported")
+    step = -1 if COMPRESSED_DIM[layout] else 1
+    shape = (offsets.size(0) - 1, _extent(ids))[::step] if size is None else tuple(size[:2])
+    # Nothing promises that the indices are sorted and distinct, and only the data could tell.
+    pattern = Pattern(layout, shape, (offsets, ids)[::step], False)
+    return _built("sparse_compressed_tensor", pattern, values, size, options)
+
+
+def sparse_csr_tensor(crow_indices: Any, col_indices: Any, *args: Any, **kwargs: Any) -> SparseTensor:
+    return sparse_compressed_tensor(crow_indices, col_indices, *args, **{**kwargs, "layout": CSR})
+
+
+def sparse_csc_tensor(ccol_indices: Any, row_indices: Any, *args: Any, **kwargs: Any) -> SparseTensor:
+    return sparse_compressed_tensor(ccol_indices, row_indices, *args, **{**kwargs, "layout": CSC})
+
+
+CONSTRUCTORS: dict[Callable[..., Any], Callable[..., Any]] = {
+    getattr(torch, ours.__name__): ours
+    for ours in (sparse_coo_tensor, sparse_compressed_tensor, sparse_csr_tensor, sparse_csc_tensor)
+}

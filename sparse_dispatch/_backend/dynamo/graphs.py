@@ -1,0 +1,81 @@
+"""Reading and editing the graphs that Dynamo makes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import AttrSource
+from torch.fx import Graph, GraphModule, Node
+
+from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
+from sparse_dispatch._fallback import Fallback
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.torch_internals import leaves
+
+_MAKERS = (sparsify, *CONSTRUCTORS.values())
+
+
+def sparse_example(node: object) -> SparseTensor | None:
+    example = node.meta.get("example_value") if isinstance(node, Node) else None
+    return example if isinstance(example, SparseTensor) else None
+
+
+def is_sparse_work(node: Node) -> bool:
+    return node.target in _MAKERS or any(sparse_example(n) is not None for n in node.all_input_nodes)
+
+
+def _all_nodes(module: GraphModule) -> Iterator[Node]:
+    return (node for m in module.modules() if isinstance(m, GraphModule) for node in m.graph.nodes)
+
+
+def has_sparse_work(module: GraphModule) -> bool:
+    return any(map(is_sparse_work, _all_nodes(module)))
+
+
+def fallbacks_in(module: GraphModule) -> set[Fallback]:
+    return {fallback for node in _all_nodes(module) for fallback in node.meta.get("sparse_fallbacks", ())}
+
+
+def is_native(node: Node) -> bool:
+    """Whether eager mode would have a native tensor here: nothing wrapped went into it."""
+    if node.target == "_leaving_graph_as":
+        return bool(node.kwargs["native"])
+    if "sparse_native" not in node.meta:
+        sources = [n for n in node.all_input_nodes if _holds_sparse(n)]
+        node.meta["sparse_native"] = all(map(is_native, sources))
+    return bool(node.meta["sparse_native"])
+
+
+def _holds_sparse(node: Node) -> bool:
+    return any(isinstance(x, SparseTensor) for x in leaves(node.meta.get("example_value")))
+
+
+def add_part(placeholder: Node, number: int, example: Tensor) -> Node:
+    part = placeholder.graph.placeholder(f"{placeholder.name}_part{number}")
+    part.meta["example_value"] = example
+    part._dynamo_source = AttrSource(placeholder._dynamo_source, f"part{number}")  # type: ignore[attr-defined]
+    return part
+
+
+def node_for_size(graph: Graph, size: Any) -> Node | int:
+    if isinstance(size, int):
+        return size
+    return next(n for n in graph.find_nodes(op="placeholder") if n.meta.get("example_value") is size)
+
+
+def runs_on_cpu(graph: GraphModule) -> bool:
+    examples = leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return all(x.is_cpu for x in examples if isinstance(x, torch.Tensor))
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    for placeholder in module.graph.find_nodes(op="placeholder"):
+        copies[placeholder]._dynamo_source = placeholder._dynamo_source  # type: ignore[attr-defined]
+    copy = GraphModule(module, graph)
+    copy.meta = dict(module.meta)
+    for name, value in vars(module).items():
+        vars(copy).setdefault(name, value)
+    return copy

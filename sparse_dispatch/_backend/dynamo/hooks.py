@@ -1,0 +1,107 @@
+"""The hooks through which Dynamo accepts sparse tensors. They do nothing while another backend compiles."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.variables import builder
+from torch._dynamo.variables.tensor import TensorVariable
+
+from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
+from sparse_dispatch._backend.dynamo import graphs, inputs, variables
+from sparse_dispatch._layout import is_sparse
+from sparse_dispatch._native import why_unsupported
+from sparse_dispatch._tensor import SparseTensor
+
+# What is replaced, and the parameters that it must start with.
+_HOOK_POINTS = {
+    "VariableBuilder._wrap": ["self", "value"],
+    "VariableBuilder.wrap_symint": ["self", "value", "dynamism"],
+    "get_fake_value": ["node", "tx"],
+    "construct_tensor_variable": ["target_cls", "tx", "proxy", "example_value", "subclass_type", "options"],
+}
+
+
+def _misfit() -> str | None:
+    for path, expected in _HOOK_POINTS.items():
+        target: Any = functools.reduce(
+            lambda owner, name: getattr(owner, name, None), path.split("."), builder
+        )
+        if not callable(target) or list(inspect.signature(target).parameters)[: len(expected)] != expected:
+            return path
+    return None
+
+
+def _compiles_with(tx: Any, backend: object) -> bool:
+    compiler = tx.output.compiler_fn
+    while compiler is not None and compiler is not backend:
+        compiler = getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(
+            compiler, "compiler_fn", None
+        )
+    return compiler is backend
+
+
+def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """The replacement receives the original as its first argument."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        hook = functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
+        setattr(owner, name, hook)
+
+    return install
+
+
+def install(backend: object) -> bool:
+    """Returns whether the hooks fit this version of torch. If not, it changes nothing, and warns."""
+    if misfit := _misfit():
+        warnings.warn(
+            f"sparse_dispatch cannot trace sparse tensors on torch {torch.__version__}, where Dynamo's {misfit} "
+            "has changed. Graphs will break around sparse work; use sparse_dispatch.compile and wrap(model) "
+            "to run that work on the eager kernels.",
+            stacklevel=2,
+        )
+        return False
+
+    @_replace(builder.VariableBuilder, "_wrap")
+    def wrap(original: Any, self: Any, value: Any) -> Any:
+        if type(value) is types.BuiltinFunctionType and value in CONSTRUCTORS:
+            if _compiles_with(self.tx, backend):
+                return variables.function_variable(self, CONSTRUCTORS[value])
+        elif (
+            type(value) in (torch.Tensor, torch.nn.Parameter, SparseTensor)
+            and _compiles_with(self.tx, backend)
+            and is_sparse(value)
+            and not why_unsupported(value)
+        ):
+            return inputs.input_variable(self, value)
+        return original(self, value)
+
+    # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling.
+    @_replace(builder, "get_fake_value")
+    def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, node, tx, *args, **kwargs)
+        return variables.run_sparse_node(node, tx, run) if graphs.is_sparse_work(node) else run()
+
+    @_replace(builder, "construct_tensor_variable")
+    def construct(original: Any, target_cls: Any, tx: Any, proxy: Any, example_value: Any, *rest: Any) -> Any:
+        if isinstance(example_value, SparseTensor):
+            return variables.result_variable(tx, proxy, example_value, options=rest[1])
+        dense_cls = TensorVariable if target_cls is variables.SparseVariable else target_cls
+        return original(dense_cls, tx, proxy, example_value, *rest)
+
+    def sparsifying(name: str) -> Callable[..., Any]:
+        def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(self, variables.SparseVariable) or not _compiles_with(tx, backend):
+                return None  # Dynamo then carries on as if there were no such handler
+            return variables.call_in_graph(tx, sparsify, name, self, *args, **kwargs)
+
+        return method
+
+    for name in SPARSIFYING_METHODS:
+        setattr(TensorVariable, f"method_{name}", sparsifying(name))
+    return True

@@ -1,0 +1,66 @@
+"""Inductor, set up for graphs with sparse work."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
+from sparse_dispatch._backend.parts import assemble_input, disassemble
+from sparse_dispatch.lowering.passes import run_post_grad_passes
+from sparse_dispatch.lowering.sources import package_digest
+from sparse_dispatch.lowering.torch_internals import leaves
+
+Compiled = Callable[..., Any]
+
+_IN_GRAPH_FUNCTIONS = (assemble_input, disassemble, sparsify, *CONSTRUCTORS.values())
+
+
+class _PostGradPass(CustomGraphPass):
+    """The user's own passes, then ours."""
+
+    def __init__(self, users_passes: Any) -> None:
+        self.users_passes = [p for p in leaves(users_passes) if p is not None]
+
+    def __call__(self, graph: Graph) -> None:
+        for users_pass in self.users_passes:
+            users_pass(graph)
+        run_post_grad_passes(graph)
+
+    def uuid(self) -> Any:
+        theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.users_passes]
+        return None if None in theirs else (package_digest(), *theirs)
+
+
+def _inductor(mode: str | None, options: Any) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def compile_dense(graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Compiled:
+    compiled: Compiled = _inductor(mode, options)(graph, inputs)
+    return compiled
+
+
+def compile_sparse(graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Compiled:
+    inductor = _inductor(mode, options)
+
+    def setting(name: str) -> Any:
+        return inductor.config.get(name, getattr(config, name))
+
+    cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
+    inductor.config |= {
+        "post_grad_custom_post_pass": _PostGradPass(setting("post_grad_custom_post_pass")),
+        "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
+    }
+    compiled: Compiled = inductor(graph, inputs)
+    return compiled
+
+
+def compile_without_kernels(graph: GraphModule, inputs: Sequence[Any]) -> Compiled:
+    """Inductor cannot make CPU code without a C++ compiler either."""
+    compiled: Compiled = aot_eager(graph, list(inputs))
+    return compiled

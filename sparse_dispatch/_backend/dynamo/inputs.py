@@ -1,0 +1,129 @@
+"""A sparse tensor from outside the graph: its fake, its sizes and its guard."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, TensorProperty, TensorPropertySource
+from torch._dynamo.variables.builder import GraphArg, VariableBuilder
+from torch._guards import TracingContext
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from sparse_dispatch._backend.dynamo.variables import SparseVariable, result_variable
+from sparse_dispatch._backend.parts import assemble_input
+from sparse_dispatch._backend.signature import Signature, is_coalesced
+from sparse_dispatch._layout import NAMES
+from sparse_dispatch._tensor import SparseTensor
+
+
+@dataclass
+class SparseInput:
+    """A graph's sparse input: what the graph assumes of it."""
+
+    signature: Signature
+    shape: list[Any]
+    nnz: Any
+    coalesced: bool
+    asked_if_coalesced: bool = False
+
+    @property
+    def layout(self) -> torch.layout:
+        return self.signature.layout
+
+    @property
+    def sparse_shape(self) -> list[Any]:
+        return self.shape[: self.signature.sparse_dims]
+
+    @property
+    def relies_on_coalesced(self) -> bool:
+        return self.asked_if_coalesced and self.coalesced
+
+    def ask_if_coalesced(self) -> bool:
+        self.asked_if_coalesced = True
+        return self.coalesced
+
+    def accepts(self, x: object) -> bool:
+        return (
+            type(x) is self.signature.kind
+            and Signature.of(x) == self.signature  # type: ignore[arg-type]
+            and (not self.asked_if_coalesced or is_coalesced(x) == self.coalesced)  # type: ignore[arg-type]
+        )
+
+    def make_parts(self) -> list[Tensor]:
+        """Fake values and indices, in the fake mode of the current stage."""
+        with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+            return self.signature.empty_parts(self.shape, self.nnz)
+
+
+def _size(tx: Any, source: Any, size: int, dynamism: DimDynamic | None) -> Any:
+    """A graph input for a size that may change, as tensors get: 0 and 1 are constants."""
+    if size < 2:
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+        return size
+    variable: Any = VariableBuilder(tx, source).wrap_symint(size, dynamism)
+    if variable.is_python_constant():
+        return size
+    torch._check(variable.sym_num >= 2)
+    return variable.sym_num
+
+
+def _nnz(tx: Any, source: Any, nnz: int) -> Any:
+    """Never specialised on. Under dynamic=True not even on 0 and 1, so that code cannot branch on it."""
+    source = CallFunctionNoArgsSource(AttrSource(source, "_nnz"))
+    if torch._dynamo.config.assume_static_by_default:
+        return _size(tx, source, nnz, DimDynamic.DYNAMIC)
+    context = TracingContext.get()
+    before, context.force_unspec_int_unbacked_size_like = context.force_unspec_int_unbacked_size_like, True
+    try:
+        variable: Any = VariableBuilder(tx, source).wrap_symint(nnz)
+    finally:
+        context.force_unspec_int_unbacked_size_like = before
+    return variable.sym_num
+
+
+def _add_guard(described: SparseInput, builder: Any, guard: Any) -> None:
+    explanation = [f"{guard.name} is a sparse tensor with {described.signature}"]
+    builder.get_guard_manager(guard).add_lambda_guard(described.accepts, explanation, guard.user_stack)
+
+
+def input_variable(builder: Any, value: Tensor) -> SparseVariable:
+    tx, source = builder.tx, builder.source
+    marked = getattr(value, "_dynamo_dynamic_indices", ())
+    shape = [
+        _size(
+            tx,
+            TensorPropertySource(source, TensorProperty.SIZE, i),
+            n,
+            DimDynamic.DYNAMIC if i in marked else None,
+        )
+        for i, n in enumerate(value.shape)
+    ]
+    described = SparseInput(Signature.of(value), shape, _nnz(tx, source, value._nnz()), is_coalesced(value))
+    builder.install_guards(GuardBuilder.TYPE_MATCH, functools.partial(_add_guard, described))
+
+    values, *indices = described.make_parts()
+    with tx.fake_mode, torch.enable_grad():
+        layout = NAMES[described.layout]
+        example = assemble_input(layout, described.sparse_shape, indices, described.ask_if_coalesced, values)
+        # Dynamo keeps the size inputs that this tensor's shape mentions.
+        all_sizes = values.new_empty((0, described.nnz, *shape))
+    name = re.sub(r"\W+", "_", builder.name)
+    proxy = tx.output.root_tracer.create_graph_input(name, type(value), example, source=source)
+    proxy.node.meta["grapharg"] = GraphArg(source, value, False, all_sizes)
+    proxy.node.meta["sparse_input"] = described
+    proxy.node.meta["sparse_native"] = not isinstance(value, SparseTensor)
+    variable = result_variable(tx, proxy, example, {"source": source})
+    variable.class_type, variable.has_grad_fn = type(value), value.grad_fn is not None
+    tx.output.side_effects.track_object_existing(value, variable)
+    tx.output.input_source_to_var[source] = variable
+    return variable
+
+
+def sparse_input(placeholder: Node) -> SparseInput:
+    described: SparseInput = placeholder.meta["sparse_input"]
+    return described

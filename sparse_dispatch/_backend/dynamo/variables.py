@@ -1,0 +1,98 @@
+"""How a sparse tensor looks to Dynamo."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.utils import proxy_args_kwargs, set_example_value
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.tensor import TensorVariable
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from sparse_dispatch._backend.dynamo.graphs import is_native
+from sparse_dispatch._fallback import collect_traced_fallbacks
+from sparse_dispatch._layout import COO, CSR
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.torch_internals import leaves, with_torch_function
+
+
+def run_sparse_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
+    pending = tx.output.shape_env.pending_fresh_unbacked_symbols
+    earlier = list(pending)
+    with with_torch_function(), collect_traced_fallbacks() as node.meta["sparse_fallbacks"]:
+        result = run()
+    # Dynamo insists that each data-dependent size that a call makes can be read off its result.
+    tensors = [
+        x._stored if isinstance(x, SparseTensor) else x for x in leaves(result) if isinstance(x, Tensor)
+    ]
+    visible = free_unbacked_symbols([t.shape for t in tensors])
+    pending = tx.output.shape_env.pending_fresh_unbacked_symbols
+    pending[:] = [symbol for symbol in pending if symbol in visible or symbol in earlier]
+    return result
+
+
+def call_in_graph(tx: Any, function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    arguments, keywords = proxy_args_kwargs(args, kwargs)
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", function, (name, *arguments), keywords))
+
+
+def function_variable(builder: Any, function: Callable[..., Any]) -> Any:
+    builder.install_guards(GuardBuilder.ID_MATCH)
+    return TorchInGraphFunctionVariable(function, source=builder.source)
+
+
+class SparseVariable(TensorVariable):
+    """Calls on it go into the graph as they are; the rules run when the graph is traced."""
+
+    @property
+    def _example(self) -> SparseTensor:
+        example: SparseTensor = self.proxy.node.meta["example_value"]
+        return example
+
+    def method_attr_layout(self, tx: Any) -> Any:
+        return ConstantVariable.create(self._example._pattern.layout)
+
+    def method_attr_is_sparse(self, tx: Any) -> Any:
+        return ConstantVariable.create(self._example._pattern.layout == COO)
+
+    def method_attr_is_sparse_csr(self, tx: Any) -> Any:
+        return ConstantVariable.create(self._example._pattern.layout == CSR)
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        # Dynamo would compute these from the input again, with stock operators.
+        if name == "data":
+            return self.call_method(tx, "detach", [], {})
+        if name in ("T", "mT", "H", "mH"):
+            return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", getattr, (self.proxy, name), {}))
+        return super().var_getattr(tx, name)
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "_nnz":
+            return self.call_method(tx, "_values", [], {}).call_method(
+                tx, "size", [ConstantVariable.create(0)], {}
+            )
+        if name in ("is_coalesced", "sparse_dim", "dense_dim"):
+            with with_torch_function():
+                return ConstantVariable.create(getattr(self._example, name)())
+        if name in ("register_hook", "retain_grad", "requires_grad_", "backward"):
+            # See Note [Gradients of values].
+            unimplemented(
+                gb_type="Autograd method on a sparse tensor",
+                context=name,
+                explanation=f"sparse_dispatch cannot trace {name}() on a sparse tensor.",
+                hints=["Call it outside the compiled function."],
+            )
+        return super().call_method(tx, name, args, kwargs)
+
+
+def result_variable(tx: Any, proxy: Any, example: SparseTensor, options: dict[str, Any]) -> SparseVariable:
+    set_example_value(proxy.node, example)
+    if proxy.node.op != "placeholder":
+        tx.output.current_tracer.track_produced_symints(example, proxy)
+    properties = TensorVariable.specialize(example)
+    properties["class_type"] = Tensor if is_native(proxy.node) else SparseTensor
+    return SparseVariable(proxy, **{**options, **properties})

@@ -1,0 +1,120 @@
+"""From a torch function or an ATen operator to its rule."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch import _fallback
+from sparse_dispatch._autograd import tracks_gradient
+from sparse_dispatch._inplace import overwrite
+from sparse_dispatch._native import wrap_tensor
+from sparse_dispatch._registry import RULES, RULES_BELOW_AUTOGRAD
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.torch_internals import (
+    aten_name,
+    leaves,
+    with_torch_function,
+    without_torch_function,
+)
+
+# These read or set what the wrapper itself holds: its shape, dtype, device and place in autograd.
+_METADATA = frozenset(
+    """
+    __dir__ __format__ __hash__ __len__ _has_compatible_shallow_copy_type _is_view backward data_ptr dim
+    element_size get_device grad has_names is_complex is_conj is_contiguous is_floating_point is_inference
+    is_neg is_same_size is_signed numel register_hook register_post_accumulate_grad_hook requires_grad_
+    result_type retain_grad size storage_offset stride untyped_storage
+    """.split()  # noqa: SIM905
+)
+
+_IN_PLACE_OPERATORS = {
+    f"__i{operator}__": f"{name}_"
+    for operator, name in {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow"}.items()
+}
+_OTHER_MUTATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__imod__", "__ifloordiv__")
+
+# torch takes these in place of its own.
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
+
+Handler = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
+
+
+def _name_of(func: Callable[..., Any]) -> str:
+    if name := aten_name(func):
+        return name
+    name = getattr(func, "__name__", str(func))
+    if name in ("__get__", "__set__", "__delete__"):
+        descriptor = func.__self__  # type: ignore[attr-defined]
+        return f"{getattr(descriptor, '__name__', None) or descriptor.fget.__name__}.{name}"
+    module = getattr(func, "__module__", None) or "torch"
+    if module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
+        return f"{module}.{name}"
+    return _IN_PLACE_OPERATORS.get(name, name)
+
+
+def _on_wrapper(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with without_torch_function():
+        return func(*args, **kwargs)
+
+
+def _fall_back(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`func` on other tensors, provided that it changes none of ours."""
+    mutates = (name.endswith("_") and not name.endswith("__")) or name in _OTHER_MUTATORS
+    targets = [kwargs.get("out"), args[0] if args and (mutates or kwargs.get("inplace")) else None]
+    if not args and mutates:  # as the functions of nn.init call us
+        targets.append(kwargs.get("tensor"))
+    if any(isinstance(target, SparseTensor) for target in leaves(targets)):
+        raise NotImplementedError(f"{name}: there is no rule for changing a sparse tensor in place this way")
+    route = _fallback.on_stock_sparse if "sparse" in name else _fallback.on_dense
+    return route(name, func, args, kwargs)
+
+
+def _wrapped(x: Any) -> Any:
+    return wrap_tensor(x) if isinstance(x, Tensor) else x
+
+
+def _by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    operands = list(map(_wrapped, args))
+    options = {_NUMPY_KEYWORDS.get(key, key): _wrapped(value) for key, value in kwargs.items()}
+    rule, target = RULES.get(name), options.pop("out", None)
+    if options.pop("inplace", False) or (rule is None and name.endswith("_")):
+        rule, target = rule or RULES.get(name[:-1]), operands[0] if operands else None
+        if (
+            rule
+            and target is not None
+            and any(isinstance(x, Tensor) and tracks_gradient(x) for x in operands)
+        ):
+            operands[0] = target.clone()  # backward may need what is about to be overwritten
+    result = rule(*operands, **options) if rule else NotImplemented
+    if result is NotImplemented:
+        return _fall_back(name, func, args, kwargs)
+    if target is None:
+        return result
+    if "out" in kwargs and not isinstance(target, SparseTensor) and target.numel() == 0:
+        target.resize_(result.shape)
+    return overwrite(name, target, result)
+
+
+@functools.lru_cache(maxsize=4096)
+def _handler(func: Callable[..., Any]) -> Handler:
+    name = _name_of(func)
+    if name not in RULES and (name in _METADATA or name.endswith(("__get__", "__set__", "__delete__"))):
+        return _on_wrapper
+    return functools.partial(_by_rule, name)
+
+
+def call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For `__torch_function__`. Rules run above autograd, whose own formulas would give dense gradients."""
+    return _handler(func)(func, args, kwargs)
+
+
+def call_below_autograd(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For `__torch_dispatch__`: what C++ calls, such as the autograd engine when it adds gradients."""
+    name = _name_of(func)
+    with torch.no_grad(), with_torch_function():
+        if rule := RULES_BELOW_AUTOGRAD.get(name):
+            return rule(*args, **kwargs)
+        return _by_rule(name, func, args, kwargs)

@@ -1,0 +1,100 @@
+"""What happens when an operation has no sparse rule: a warning, or an error under `strict()`."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sparse_dispatch._entries import to_dense
+from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.torch_internals import is_traced, leaves, map_instances, surely
+
+DENSE_LIMIT_BYTES = 2 << 30
+
+
+class FallbackWarning(UserWarning):
+    """An operation had no sparse rule, and ran on a dense copy or on stock sparse tensors."""
+
+
+class FallbackError(RuntimeError):
+    """An operation had no sparse rule, and was not allowed to fall back."""
+
+
+class NotTraceable(NotImplementedError):
+    """Raised while a graph is traced, for work that only eager mode can do. The graph breaks there."""
+
+
+class Fallback(NamedTuple):
+    operation: str
+    route: str
+
+
+_is_strict = ContextVar("strict", default=False)
+_traced_fallbacks: ContextVar[list[Fallback] | None] = ContextVar("traced_fallbacks", default=None)
+_warned: set[str] = set()
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """Within this context, an operation that would fall back raises FallbackError instead."""
+    token = _is_strict.set(True)
+    try:
+        yield
+    finally:
+        _is_strict.reset(token)
+
+
+@contextlib.contextmanager
+def collect_traced_fallbacks() -> Iterator[list[Fallback]]:
+    """A compiled graph announces its fallbacks when it runs, since `strict()` may differ by then."""
+    found: list[Fallback] = []
+    token = _traced_fallbacks.set(found)
+    try:
+        yield found
+    finally:
+        _traced_fallbacks.reset(token)
+
+
+def announce(fallback: Fallback) -> None:
+    operation, route = fallback
+    problem = f"{operation}: there is no sparse rule for these arguments"
+    if _is_strict.get():
+        raise FallbackError(f"{problem}, and strict() forbids falling back to {route}")
+    if operation not in _warned:
+        warnings.warn(f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=2)
+        _warned.add(operation)
+
+
+def _sparse_operands(args: Any, kwargs: Any) -> list[SparseTensor]:
+    return [x for x in leaves((args, kwargs)) if isinstance(x, SparseTensor)]
+
+
+def on_dense(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    operands = _sparse_operands(args, kwargs)
+    for a in operands:
+        size = a.numel() * a.element_size()
+        if surely(size > DENSE_LIMIT_BYTES):
+            raise FallbackError(
+                f"{name}: there is no sparse rule for these arguments, and a dense copy of shape "
+                f"{tuple(map(int, a.shape))} would take {int(size) / 2**30:,.1f} GiB, above the limit of "
+                f"{DENSE_LIMIT_BYTES >> 30} GiB; call to_dense() yourself if that is what you want"
+            )
+    fallback = Fallback(name, "a dense copy")
+    if not any(is_traced(a._stored) for a in operands):
+        announce(fallback)
+    elif (found := _traced_fallbacks.get()) is not None:
+        found.append(fallback)
+    args, kwargs = map_instances(SparseTensor, to_dense, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def on_stock_sparse(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    announce(Fallback(name, "stock sparse tensors"))
+    if any(is_traced(a._stored) for a in _sparse_operands(args, kwargs)):
+        raise NotTraceable(f"{name} has no sparse rule for these arguments")
+    args, kwargs = map_instances(SparseTensor, unwrap_tensor, (args, kwargs))
+    return map_instances(Tensor, wrap_tensor, func(*args, **kwargs))

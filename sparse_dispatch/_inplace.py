@@ -1,0 +1,49 @@
+"""Writing a result into an existing tensor."""
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._autograd import record_overwrite, tracks_gradient, values_of
+from sparse_dispatch._entries import in_layout, to_dense
+from sparse_dispatch._fallback import NotTraceable
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.torch_internals import surely
+
+
+def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
+    if not isinstance(result, SparseTensor):
+        raise OperandError(f"{name}: the result is dense and cannot be written into a sparse tensor")
+    if result.sparse_dim() != target.sparse_dim():
+        raise OperandError(
+            f"{name}: a result with {result.sparse_dim()} sparse dimensions cannot be written into a tensor "
+            f"with {target.sparse_dim()}"
+        )
+    if target.is_leaf and tracks_gradient(target):
+        raise RuntimeError(f"{name}: a leaf tensor that requires grad cannot be changed in place")
+    result = in_layout(result, target._pattern.layout)
+    contents, values = target._contents, values_of(result).to(target._stored)
+    same_pattern = result._pattern.same_as(contents.pattern)
+    if contents.is_graph_input and (not same_pattern or tracks_gradient(target) or tracks_gradient(values)):
+        raise NotTraceable(f"{name} changes the pattern or the history of a graph's sparse input")
+    if same_pattern:
+        contents.values.copy_(values.detach())
+    else:
+        contents.pattern, contents.values = result._pattern.to(values.device), values.detach().clone()
+    record_overwrite(target, values)
+
+
+def overwrite(name: str, target: Tensor, result: Tensor) -> Tensor:
+    """Differentiable. Checks everything before it changes anything."""
+    pairs = zip(result.shape, target.shape, strict=False)
+    if result.dim() != target.dim() or any(surely(a != b) for a, b in pairs):
+        raise OperandError(
+            f"{name}: a result of shape {tuple(result.shape)} does not fit a tensor of shape "
+            f"{tuple(target.shape)}"
+        )
+    if name != "copy_" and not torch.can_cast(result.dtype, target.dtype):
+        raise OperandError(f"{name}: a {result.dtype} result cannot be written into a {target.dtype} tensor")
+    if isinstance(target, SparseTensor):
+        _overwrite_sparse(name, target, result)
+        return target
+    return target.copy_(to_dense(result) if isinstance(result, SparseTensor) else result)

@@ -1,0 +1,13 @@
+"""The operators of SparseTensor, one file for each family."""
+
+from sparse_dispatch._rules import (  # noqa: F401
+    accessors,
+    arithmetic,
+    conversions,
+    copies,
+    pointwise,
+    products,
+    reductions,
+    serialization,
+    shapes,
+)

@@ -1,0 +1,119 @@
+"""Aliases, copies and new tensors like a sparse one."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._autograd import from_values, values_of
+from sparse_dispatch._inplace import overwrite
+from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.torch_internals import without_torch_function
+
+
+@implements("detach", "data.__get__")
+def detach(a: SparseTensor) -> SparseTensor:
+    return SparseTensor._holding(a._contents)
+
+
+@implements("detach", "alias", table=RULES_BELOW_AUTOGRAD)
+def view_of_whole(a: SparseTensor) -> SparseTensor:
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    with torch.inference_mode(a.is_inference()):
+        return detach(a)
+
+
+@implements("view", table=RULES_BELOW_AUTOGRAD)
+def view_as_itself(a: SparseTensor, shape: list[int]) -> SparseTensor:
+    """What autograd makes of a Function that returns its input."""
+    if tuple(shape) != a.shape:
+        raise NotImplementedError(
+            f"view: a sparse tensor of shape {tuple(a.shape)} has no view {tuple(shape)}"
+        )
+    return view_of_whole(a)
+
+
+@implements("detach_")
+def detach_in_place(a: SparseTensor) -> Tensor:
+    with without_torch_function():
+        return a.detach_()
+
+
+@implements("data.__set__")
+def set_data(a: Tensor, data: Tensor) -> None:
+    if not (isinstance(a, SparseTensor) and isinstance(data, SparseTensor)):
+        raise OperandError("data: a sparse and a dense tensor cannot take each other's data")
+    with without_torch_function():
+        a.data = data
+    a._contents = data._contents
+
+
+@implements("backward")
+def backward(a: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
+    """Has a rule only so that a native sparse gradient is wrapped."""
+    with without_torch_function():
+        a.backward(gradient, **options)
+
+
+@implements("clone")
+def clone(input: SparseTensor, memory_format: Any = None) -> SparseTensor:
+    return from_values(input._pattern, values_of(input).clone())
+
+
+implements("contiguous")(lambda a, memory_format=None: a)
+
+
+@implements("copy_")
+def copy_(target: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
+    return overwrite("copy_", target, other)
+
+
+@implements("__deepcopy__")
+def deepcopy(a: SparseTensor, memo: dict[int, Any]) -> Tensor:
+    if not a.is_leaf:
+        raise RuntimeError("deepcopy: only a leaf tensor can be copied; call detach() first")
+    result = from_values(a._pattern, a._stored.clone()).requires_grad_(a.requires_grad)
+    result.grad = copy.deepcopy(a.grad, memo)
+    vars(result).update(copy.deepcopy({k: v for k, v in vars(a).items() if k != "_contents"}, memo))
+    return result
+
+
+@implements("zero_")
+def zero_(a: SparseTensor) -> Tensor:
+    return overwrite("zero_", a, zeros_like(a))
+
+
+@implements("zeros_like", "empty_like")
+def zeros_like(
+    input: SparseTensor, *, layout: Any = None, requires_grad: bool = False, **options: Any
+) -> Any:
+    """Keeps the pattern, so that adding the original to it is quick."""
+    options.pop("memory_format", None)
+    if layout == torch.strided:
+        return input._stored.new_zeros(input.shape, **options).requires_grad_(requires_grad)
+    if layout not in (None, input._pattern.layout):
+        return NotImplemented
+    values = torch.zeros_like(input._stored, **options)
+    return from_values(input._pattern.to(values.device), values).requires_grad_(requires_grad)
+
+
+def _register_dense_factory(name: str) -> None:
+    implements(name)(lambda a, *args, **options: getattr(a._stored, name)(*args, **options))
+
+
+for _name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
+    _register_dense_factory(_name)
+
+
+@implements("new_empty_strided", table=RULES_BELOW_AUTOGRAD)
+def gradient_buffer(a: SparseTensor, size: list[int], stride: list[int], **_: Any) -> Any:
+    """Autograd makes a leaf's first gradient with this, then copy_."""
+    return zeros_like(a)
+
+
+@implements("ones_like")
+def ones_like(input: SparseTensor, *, memory_format: Any = None, **options: Any) -> Tensor:
+    return input._stored.new_ones(input.shape, **options)

@@ -1,0 +1,108 @@
+"""The subclass. Its operators are in `_rules/`, and its gradients in `_autograd.py`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._layout import COO, CSR
+from sparse_dispatch._pattern import Pattern
+from sparse_dispatch.lowering.torch_internals import is_traced, make_wrapper, never_compiled
+
+
+@dataclass(eq=False)
+class Contents:
+    """Shared by a tensor and its `detach()`, so that both see an in-place change of the pattern."""
+
+    pattern: Pattern
+    values: Tensor  # nnz x the dense dimensions; never requires grad
+    is_graph_input: bool = False
+
+
+class SparseTensor(Tensor):
+    """A sparse tensor on which ordinary torch functions work, with sparse gradients. `wrap` makes one.
+
+    It reports its sparse layout to Python, and is strided to torch's C++ core.
+    """
+
+    _contents: Contents
+    _traced_values: Tensor | None = None  # see Note [Gradients of values]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SparseTensor":
+        raise TypeError("SparseTensor cannot be called; use sparse_dispatch.wrap(tensor)")
+
+    @staticmethod
+    def _holding(contents: Contents) -> "SparseTensor":
+        """Knows nothing of autograd: rules use `from_values`."""
+        shape = (*contents.pattern.shape, *contents.values.shape[1:])
+        tensor = make_wrapper(SparseTensor, shape, contents.values)
+        tensor._contents = contents
+        return tensor
+
+    @property
+    def _pattern(self) -> Pattern:
+        return self._contents.pattern
+
+    @property
+    def _stored(self) -> Tensor:
+        return self._contents.values
+
+    @property
+    def layout(self) -> torch.layout:  # type: ignore[override]
+        # Dynamo and AOTAutograd refuse whatever says that it is sparse, so rules ask the pattern.
+        return torch.strided if is_traced(self._stored) else self._pattern.layout
+
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        return self.layout == COO
+
+    @property
+    def is_sparse_csr(self) -> bool:  # type: ignore[override]
+        return self.layout == CSR
+
+    @classmethod
+    @never_compiled
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        from sparse_dispatch._dispatch import call
+
+        return call(func, args, kwargs or {})
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        from sparse_dispatch._dispatch import call_below_autograd
+
+        return call_below_autograd(func, args, kwargs or {})
+
+    def _leaving_graph_as(self, native: bool) -> "SparseTensor":
+        """What `wrap` and `unwrap` are traced as. The backend reads `native` from the graph."""
+        return self
+
+    def __getattr__(self, name: str) -> Tensor:
+        # Flattening wants a name for each inner tensor.
+        if name.startswith("_index_") and name[7:].isdigit():
+            return self._pattern.indices[int(name[7:])]
+        raise AttributeError(f"'SparseTensor' object has no attribute '{name}'")
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        pattern = self._pattern
+        names = [f"_index_{dim}" for dim in range(len(pattern.indices))]
+        return ["_stored", *names], (pattern.layout, pattern.coalesced)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: Any, size: Any, stride: Any
+    ) -> "SparseTensor":
+        layout, coalesced = context
+        indices = tuple(inner[f"_index_{dim}"] for dim in range(len(inner) - 1))
+        pattern = Pattern(layout, tuple(size[: len(indices)]), indices, coalesced)
+        return SparseTensor._holding(Contents(pattern, inner["_stored"]))
+
+
+SparseTensor.__module__ = "sparse_dispatch"
