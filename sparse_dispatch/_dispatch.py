@@ -10,6 +10,7 @@ from torch import Tensor
 from sparse_dispatch import _fallback
 from sparse_dispatch._autograd import tracks_gradient
 from sparse_dispatch._inplace import overwrite
+from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._registry import RULES, RULES_BELOW_AUTOGRAD
 from sparse_dispatch._tensor import SparseTensor
@@ -34,6 +35,7 @@ _IN_PLACE_OPERATORS = {
     f"__i{operator}__": f"{name}_"
     for operator, name in {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow"}.items()
 }
+_ACTING_ON_SELF = ("copy_", "data.__set__", "backward")  # whose rules need a native tensor itself
 _OTHER_MUTATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__imod__", "__ifloordiv__")
 
 # torch takes these in place of its own.
@@ -78,22 +80,25 @@ def _wrapped(x: Any) -> Any:
 
 def _by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = list(map(_wrapped, args))
+    if name in _ACTING_ON_SELF:
+        operands[0] = args[0]
     options = {_NUMPY_KEYWORDS.get(key, key): _wrapped(value) for key, value in kwargs.items()}
-    rule, target = RULES.get(name), options.pop("out", None)
+    rule, target = RULES.get(name), kwargs.get("out")
+    options.pop("out", None)
     if options.pop("inplace", False) or (rule is None and name.endswith("_")):
-        rule, target = rule or RULES.get(name[:-1]), operands[0] if operands else None
+        rule, target = rule or RULES.get(name[:-1]), args[0] if args else None
         if (
             rule
             and target is not None
             and any(isinstance(x, Tensor) and tracks_gradient(x) for x in operands)
         ):
-            operands[0] = target.clone()  # backward may need what is about to be overwritten
+            operands[0] = operands[0].clone()  # backward may need what is about to be overwritten
     result = rule(*operands, **options) if rule else NotImplemented
     if result is NotImplemented:
         return _fall_back(name, func, args, kwargs)
     if target is None:
         return result
-    if "out" in kwargs and not isinstance(target, SparseTensor) and target.numel() == 0:
+    if "out" in kwargs and not is_sparse(target) and target.numel() == 0:
         target.resize_(result.shape)
     return overwrite(name, target, result)
 

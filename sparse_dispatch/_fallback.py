@@ -1,6 +1,7 @@
 """What happens when an operation has no sparse rule: a warning, or an error under `strict()`."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -59,13 +60,20 @@ def collect_traced_fallbacks() -> Iterator[list[Fallback]]:
         _traced_fallbacks.reset(token)
 
 
+def _users_stack_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sparse_dispatch", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def announce(fallback: Fallback) -> None:
     operation, route = fallback
     problem = f"{operation}: there is no sparse rule for these arguments"
     if _is_strict.get():
         raise FallbackError(f"{problem}, and strict() forbids falling back to {route}")
     if operation not in _warned:
-        warnings.warn(f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=2)
+        warnings.warn(f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=_users_stack_level())
         _warned.add(operation)
 
 

@@ -1,11 +1,15 @@
 """Writing a result into an existing tensor."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import record_overwrite, tracks_gradient, values_of
 from sparse_dispatch._entries import in_layout, to_dense
 from sparse_dispatch._fallback import NotTraceable
+from sparse_dispatch._layout import COO, is_sparse
+from sparse_dispatch._native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely
@@ -33,6 +37,15 @@ def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
     record_overwrite(target, values)
 
 
+def _overwrite_native(name: str, target: Tensor, result: Tensor) -> Tensor:
+    if tracks_gradient(target) or tracks_gradient(result):
+        raise NotImplementedError(f"{name}: no gradient can pass through a write into a native tensor; wrap it")
+    wrapped: Any = wrap_tensor(target).clone()
+    _overwrite_sparse(name, wrapped, result)
+    native = unwrap_tensor(wrapped)
+    return (target if target.layout == COO else target.resize_as_sparse_(native)).copy_(native)
+
+
 def overwrite(name: str, target: Tensor, result: Tensor) -> Tensor:
     """Differentiable. Checks everything before it changes anything."""
     pairs = zip(result.shape, target.shape, strict=False)
@@ -46,4 +59,6 @@ def overwrite(name: str, target: Tensor, result: Tensor) -> Tensor:
     if isinstance(target, SparseTensor):
         _overwrite_sparse(name, target, result)
         return target
+    if is_sparse(target):
+        return _overwrite_native(name, target, result)
     return target.copy_(to_dense(result) if isinstance(result, SparseTensor) else result)

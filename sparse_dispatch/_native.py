@@ -10,6 +10,7 @@ from sparse_dispatch._entries import coalesced, sample, without_repeats
 from sparse_dispatch._layout import BSC, BSR, COO, CSR, is_sparse
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import Contents, SparseTensor
+from sparse_dispatch.lowering.dtypes import HALF
 from sparse_dispatch.lowering.errors import PatternError
 from sparse_dispatch.lowering.torch_internals import native_coo_parts
 
@@ -68,16 +69,16 @@ def _gradient_on(pattern: Pattern, grad: Tensor) -> SparseTensor:
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, native: Tensor) -> SparseTensor:
+    def forward(ctx: Any, native: Tensor, stays_wrapped: bool) -> SparseTensor:
         contents = contents_of(native)
         ctx.pattern = contents.pattern
-        ctx.from_constructor = type(native.grad_fn).__name__.startswith(_CONSTRUCTOR_NODES)
+        ctx.stays_wrapped = stays_wrapped
         return SparseTensor._holding(contents)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         grad = _gradient_on(ctx.pattern, grad)
-        return grad if ctx.from_constructor else unwrap_tensor(grad)
+        return grad if ctx.stays_wrapped else unwrap_tensor(grad), None
 
 
 class _Unwrap(torch.autograd.Function):
@@ -91,11 +92,35 @@ class _Unwrap(torch.autograd.Function):
         return _gradient_on(ctx.pattern, grad)
 
 
+def _accumulate_for(leaf: Tensor, node: Any) -> None:
+    """Stock autograd cannot add this leaf's gradients, so they arrive wrapped and are unwrapped once added."""
+
+    def add_earlier(grads: tuple[Tensor | None]) -> tuple[Tensor | None]:
+        grad, earlier = grads[0], leaf.grad
+        if grad is None or earlier is None:
+            return grads
+        total, leaf.grad = wrap_tensor(grad) + earlier, None
+        return (total,)
+
+    def unwrap_total(*_: Any) -> None:
+        if isinstance(leaf.grad, SparseTensor):
+            leaf.grad = unwrap_tensor(leaf.grad)
+
+    if "sparse_dispatch" not in node.metadata:
+        node.metadata["sparse_dispatch"] = node.register_prehook(add_earlier), node.register_hook(unwrap_total)
+
+
 def wrap_tensor(x: Tensor) -> Tensor:
     """A native sparse tensor as a SparseTensor; anything else as it is."""
     if isinstance(x, SparseTensor) or not is_sparse(x):
         return x
-    wrapped: Tensor = _Wrap.apply(x) if tracks_gradient(x) else SparseTensor._holding(contents_of(x))
+    if not tracks_gradient(x):
+        return SparseTensor._holding(contents_of(x))
+    stock_cannot_add = x.is_leaf and (x.layout not in (COO, CSR) or x.dtype in HALF)
+    from_constructor = type(x.grad_fn).__name__.startswith(_CONSTRUCTOR_NODES)
+    wrapped: Tensor = _Wrap.apply(x, stock_cannot_add or from_constructor)
+    if stock_cannot_add:
+        _accumulate_for(x, wrapped.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
     return wrapped
 
 

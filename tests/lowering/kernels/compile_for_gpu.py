@@ -1,0 +1,76 @@
+"""Compiles what the Triton launchers would launch, for the architecture given, with no GPU."""
+
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sparse_dispatch.lowering import epilogue
+from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
+from sparse_dispatch.lowering.kernels import triton as kernels
+from sparse_dispatch.lowering.primitives.matrix import Entries
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def compile_only(self, grid):
+    def run(*arguments, **options):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self.warmup(*arguments, grid=grid, **options).asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+            )
+        print(self.__name__, *re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+    return run
+
+
+def program_of(names):
+    arguments = {
+        "where": "x1, acc, -inf",
+        "add": "acc, x0",
+        "maximum": "acc, x0",
+        "div": "acc, x0",
+        "le": "acc, 0.0",
+    }
+    steps = [f"t{i} = {name}({arguments.get(name, 'acc')})" for i, name in enumerate(names)]
+    return epilogue.parse("; ".join([*steps, "return " + ", ".join(f"t{i}" for i in range(len(names)))]))
+
+
+def main():
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.__getitem__ = compile_only
+    row, col = Entries((torch.arange(400) % 9 == 0).long(), torch.arange(400) % 5).axes(
+        2, 5, torch.device("cpu")
+    )
+    for dtype in FLOATS:
+        acc = accumulation_dtype(dtype)
+        for width in (1, 64, 200):
+            x, out, weights = (torch.ones(shape, dtype=dtype) for shape in [(5, width), (2, width), (400,)])
+            kernels.segment_reduce(row, col, weights, x, acc, epilogue.IDENTITY, (), [out])
+            kernels.sampled_dot(row, col, out, x, acc, weights)
+        operands = x[0].expand(2, -1), torch.ones(2, 1, dtype=torch.bool).expand(2, width)
+        for names in (
+            ["le", "add", "relu", "where", "maximum", "div", "to_float16", "to_bfloat16"],
+            ["le", "tanh", "sigmoid", "erf", "sqrt"],
+        ):
+            outputs = [out.bool(), *[out] * (len(names) - 1)]
+            kernels.segment_reduce(row, col, weights, x, acc, program_of(names), operands, outputs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import sparse_dispatch as sd
+from sparse_dispatch.lowering import axis
+from support import agree, close, dense64, message_of, sparse
+
+WRITES = {
+    "in place": lambda t, v: t.__setitem__(0, v),
+    "data": lambda t, v: t.data.__setitem__(0, v),
+    "numpy": lambda t, v: t.numpy().__setitem__(0, v),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_changed_indices_are_noticed(write):
+    col = torch.tensor([0, 1, 2])
+    native = torch.sparse_csr_tensor(torch.arange(4), col, torch.tensor([1.0, 2, 3]), (3, 3))
+    a, x = sd.wrap(native), torch.randn(3, 2)
+    for new in (0, 2, 1):
+        write(col, new)
+        for matrix in (a, sd.wrap(native)):
+            close(matrix.t() @ x, dense64(native).t() @ x.double())
+    write(col, 10**9)
+    assert "index 1000000000" in message_of(IndexError, torch.mm, a, x)
+
+
+@pytest.mark.parametrize("rebuild", [lambda t: t, torch.clone], ids=["same tensor", "equal tensor"])
+def test_the_transposition_is_made_once(monkeypatch, rebuild):
+    sorts, sort_keys = [], axis.sort_keys
+    monkeypatch.setattr(axis, "sort_keys", lambda *args: sorts.append(1) or sort_keys(*args))
+    native = sparse(21, 23, kind="csr")
+    for _ in range(3):
+        (sd.wrap(rebuild(native)) @ torch.ones(23, requires_grad=True)).sum().backward()
+    assert len(sorts) <= 1
+
+
+def test_the_cache_is_bounded_and_holds_no_tensor():
+    ids = torch.randint(50, (2000,))
+    copies = [weakref.ref(axis.axis_of(ids[i : i + 9], 50, 9, False, "row")) for i in range(1000)]
+    assert sum(copy() is not None for copy in copies) <= axis._MOST_BY_ADDRESS
+    storage = weakref.ref(ids.untyped_storage())
+    del ids
+    gc.collect()
+    assert storage() is None
+    assert sum(copy() is not None for copy in copies) <= axis._MOST_RECENT
+
+
+def test_threads_share_the_cache():
+    a, x = sparse(40, 50, kind="messy_coo"), torch.randn(50, 8)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: agree(torch.mm, a, x), range(16)))
+    assert all(torch.equal(result, results[0]) for result in results)
