@@ -62,7 +62,10 @@ def collect_traced_fallbacks() -> Iterator[list[Fallback]]:
 
 def _users_stack_level() -> int:
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sparse_dispatch", "torch"):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "sparse_dispatch",
+        "torch",
+    ):
         frame, level = frame.f_back, level + 1
     return level
 
@@ -73,7 +76,9 @@ def announce(fallback: Fallback) -> None:
     if _is_strict.get():
         raise FallbackError(f"{problem}, and strict() forbids falling back to {route}")
     if operation not in _warned:
-        warnings.warn(f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=_users_stack_level())
+        warnings.warn(
+            f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=_users_stack_level()
+        )
         _warned.add(operation)
 
 

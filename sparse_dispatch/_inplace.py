@@ -39,7 +39,9 @@ def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
 
 def _overwrite_native(name: str, target: Tensor, result: Tensor) -> Tensor:
     if tracks_gradient(target) or tracks_gradient(result):
-        raise NotImplementedError(f"{name}: no gradient can pass through a write into a native tensor; wrap it")
+        raise NotImplementedError(
+            f"{name}: no gradient can pass through a write into a native tensor; wrap it"
+        )
     wrapped: Any = wrap_tensor(target).clone()
     _overwrite_sparse(name, wrapped, result)
     native = unwrap_tensor(wrapped)

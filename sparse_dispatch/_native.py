@@ -107,7 +107,10 @@ def _accumulate_for(leaf: Tensor, node: Any) -> None:
             leaf.grad = unwrap_tensor(leaf.grad)
 
     if "sparse_dispatch" not in node.metadata:
-        node.metadata["sparse_dispatch"] = node.register_prehook(add_earlier), node.register_hook(unwrap_total)
+        node.metadata["sparse_dispatch"] = (
+            node.register_prehook(add_earlier),
+            node.register_hook(unwrap_total),
+        )
 
 
 def wrap_tensor(x: Tensor) -> Tensor:

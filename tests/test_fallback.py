@@ -16,7 +16,10 @@ def test_one_warning_for_each_operation():
         result, _ = a.cumsum(1), torch.cumsum(a, 0)
     assert [w.category for w in caught] == [sd.FallbackWarning]
     assert caught[0].filename == __file__
-    assert_expected_inline(str(caught[0].message), """cumsum: there is no sparse rule for these arguments, so it falls back to a dense copy""")
+    assert_expected_inline(
+        str(caught[0].message),
+        """cumsum: there is no sparse rule for these arguments, so it falls back to a dense copy""",
+    )
     close(result, dense64(native).cumsum(1))
     result.sum().backward()
     close(a.grad, torch.arange(5.0, 0, -1) * stored_mask(native))

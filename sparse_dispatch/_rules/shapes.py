@@ -19,7 +19,9 @@ def permute(input: SparseTensor, *listed: Any, dims: Sequence[int] | None = None
     order, sparse_dims = wrap_dims("permute", dims, input.dim()), input.sparse_dim()
     if max(order[:sparse_dims]) >= sparse_dims:
         return NotImplemented
-    values = values_of(input).permute(0, *(dim - sparse_dims + 1 for dim in order[sparse_dims:]))
+    values = values_of(input)
+    if input.dense_dim() > 1:
+        values = values.permute(0, *(dim - sparse_dims + 1 for dim in order[sparse_dims:]))
     return from_values(input._pattern.permuted(order[:sparse_dims]), values)
 
 

@@ -20,7 +20,10 @@ def scattered(rows, values):
     ("build", "rows"),
     [
         (lambda v: torch.sparse_coo_tensor(EDGES, v, (4, 5)), EDGES[0]),
-        (lambda v: torch.sparse_coo_tensor(indices=EDGES.flip(0), values=v, size=[5, 4]).coalesce().t(), EDGES[0]),
+        (
+            lambda v: torch.sparse_coo_tensor(indices=EDGES.flip(0), values=v, size=[5, 4]).coalesce().t(),
+            EDGES[0],
+        ),
         (lambda v: torch.sparse_csr_tensor(OFFSETS, EDGES[1], v, (4, 5)), ROWS),
         (lambda v: torch.sparse_csc_tensor(OFFSETS.int(), EDGES[1].int(), v, size=(5, 4)).t(), ROWS),
     ],
@@ -72,7 +75,9 @@ def test_degree_normalisation_and_edge_dropout():
     agree(lambda a, x: function(a, keep, x), a, torch.randn(6, 3), oracle=oracle, wrap=lambda t: t)
 
 
-@pytest.mark.parametrize("use", [lambda a: a @ torch.ones(4), lambda a: a.to_dense(), lambda a: a * torch.rand(4)])
+@pytest.mark.parametrize(
+    "use", [lambda a: a @ torch.ones(4), lambda a: a.to_dense(), lambda a: a * torch.rand(4)]
+)
 def test_bad_indices_raise(use):
     count = 100_000  # enough for Inductor to use threads, where its own bounds checks abort the process
     indices = torch.stack([torch.arange(count), torch.full((count,), 4)])
@@ -86,7 +91,9 @@ def test_bad_indices_raise(use):
 
 def test_a_false_claim_of_being_coalesced_raises():
     with pytest.raises(ValueError, match="is_coalesced=True"):
-        compiled(lambda v: torch.sparse_coo_tensor(EDGES, v, (4, 5), is_coalesced=True).abs().sum())(torch.ones(5))
+        compiled(lambda v: torch.sparse_coo_tensor(EDGES, v, (4, 5), is_coalesced=True).abs().sum())(
+            torch.ones(5)
+        )
 
 
 def test_a_tensor_kept_on_a_module():

@@ -80,7 +80,12 @@ def test_wrap_and_unwrap_inside():
 
 
 def test_an_unused_sparse_result_needs_no_gradient():
-    agree(lambda a, x: compiled(lambda a, x: (a * 2, a @ x))(a, x)[1], sparse(4, 5), torch.randn(5), oracle=torch.mv)
+    agree(
+        lambda a, x: compiled(lambda a, x: (a * 2, a @ x))(a, x)[1],
+        sparse(4, 5),
+        torch.randn(5),
+        oracle=torch.mv,
+    )
 
 
 def test_code_that_asks_about_the_tensor():
@@ -114,7 +119,10 @@ def test_two_inputs_or_one_twice():
 
 def test_changes_between_calls_are_seen():
     col, values, x = torch.tensor([0, 1, 2]), torch.ones(3), torch.randn(3, 2)
-    a, function = torch.sparse_csr_tensor(torch.arange(4), col, values, (3, 3)), compiled(lambda a, x: a.t() @ x)
+    a, function = (
+        torch.sparse_csr_tensor(torch.arange(4), col, values, (3, 3)),
+        compiled(lambda a, x: a.t() @ x),
+    )
     for new in (2, 1):
         close(function(a, x), dense64(a).t() @ x.double())
         col[0], values[1] = new, new
@@ -147,7 +155,9 @@ def test_a_sparse_tensor_crosses_a_graph_break():
         torch._dynamo.graph_break()
         return b @ x
 
-    agree(compiled(function, fullgraph=False), sparse(4, 5), torch.randn(5), oracle=function, wrap=lambda t: t)
+    agree(
+        compiled(function, fullgraph=False), sparse(4, 5), torch.randn(5), oracle=function, wrap=lambda t: t
+    )
 
 
 def test_checkpointing():

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import proxy_args_kwargs, set_example_value
-from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables import ConstantVariable, GetAttrVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import TensorVariable
 from torch.fx import Node
@@ -63,6 +63,8 @@ class SparseVariable(TensorVariable):
         return ConstantVariable.create(self._example._pattern.layout == CSR)
 
     def var_getattr(self, tx: Any, name: str) -> Any:
+        if name == "_leaving_graph_as":
+            return GetAttrVariable(self, name)
         # Dynamo would compute these from the input again, with stock operators.
         if name == "data":
             return self.call_method(tx, "detach", [], {})

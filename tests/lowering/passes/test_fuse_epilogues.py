@@ -13,7 +13,10 @@ A = torch.tensor([[0, 1.5, 0, -1], [0, 0, 0, 0], [2, 0, 0.5, 0], [0, -3, 1, 1]])
 
 
 def listing(graph):
-    lines = [re.sub(r";  .*|torch\.(ops\.)?|\.default", "", line.strip()) for line in graph.python_code("self").src.splitlines()]
+    lines = [
+        re.sub(r";  .*|torch\.(ops\.)?|\.default", "", line.strip())
+        for line in graph.python_code("self").src.splitlines()
+    ]
     return "\n".join(line for line in lines if line and not line.startswith("def "))
 
 
@@ -28,34 +31,47 @@ def graphs(monkeypatch, fresh_compiler):
         seen.append((before, listing(graph)))
 
     monkeypatch.setattr(passes, "POST_GRAD_PASSES", (recording,))
-    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
         yield seen
 
 
 def check(function, *shapes):
     dense = dense64(A)
-    agree_compiled(lambda *x: function(A, *x), *map(torch.randn, shapes), oracle=lambda *x: function(dense, *x))
+    agree_compiled(
+        lambda *x: function(A, *x), *map(torch.randn, shapes), oracle=lambda *x: function(dense, *x)
+    )
 
 
 def test_two_layers_forward_and_backward(graphs):
     check(lambda a, x, bias: a @ (h := torch.relu(a @ x + bias)) + h, (4, 8), (8,))
     (forward, fused_forward), (backward, fused_backward) = graphs
-    assert_expected_inline(forward, """\
+    assert_expected_inline(
+        forward,
+        """\
 segment_reduce = sparse_dispatch.segment_reduce(primals_3, primals_4, 'csr', primals_2, primals_5, 4, float32)
 add = aten.add.Tensor(segment_reduce, primals_6)
 relu = aten.relu(add)
 segment_reduce_1 = sparse_dispatch.segment_reduce(primals_3, primals_4, 'csr', primals_2, relu, 4, float32)
 add_1 = aten.add.Tensor(segment_reduce_1, relu)
 le = aten.le.Scalar(relu, 0)
-return (add_1, primals_2, primals_3, primals_4, le, primals_1)""")
-    assert_expected_inline(fused_forward, """\
+return (add_1, primals_2, primals_3, primals_4, le, primals_1)""",
+    )
+    assert_expected_inline(
+        fused_forward,
+        """\
 fused_segment_reduce_default_1 = sparse_dispatch.fused_segment_reduce(primals_3, primals_4, 'csr', primals_2, primals_5, 4, 't0 = add(acc, x0); t1 = relu(t0); t2 = le(t1, 0.0); return t1, t2', [primals_6], ['float32', 'bool'])
 getitem_1 = fused_segment_reduce_default_1[0]
 getitem_2 = fused_segment_reduce_default_1[1]
 fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(primals_3, primals_4, 'csr', primals_2, getitem_1, 4, 't0 = add(acc, x0); return t0', [getitem_1], ['float32'])
 getitem = fused_segment_reduce_default[0]
-return (getitem, primals_2, primals_3, primals_4, getitem_2, primals_1)""")
-    assert_expected_inline(backward, """\
+return (getitem, primals_2, primals_3, primals_4, getitem_2, primals_1)""",
+    )
+    assert_expected_inline(
+        backward,
+        """\
 segment_reduce_2 = sparse_dispatch.segment_reduce(primals_4, primals_3, 'csc', primals_2, tangents_1, 4, float32)
 add_2 = aten.add.Tensor(tangents_1, segment_reduce_2)
 full_default = aten.full([], 0.0, dtype = float32, layout = strided, device = device(type='cpu'), pin_memory = False)
@@ -63,23 +79,30 @@ where = aten.where.self(le, full_default, add_2)
 sum_1 = aten.sum.dim_IntList(where, [0], True)
 view = aten.reshape(sum_1, [8])
 segment_reduce_3 = sparse_dispatch.segment_reduce(primals_4, primals_3, 'csc', primals_2, where, 4, float32)
-return (None, None, None, None, segment_reduce_3, view)""")
-    assert_expected_inline(fused_backward, """\
+return (None, None, None, None, segment_reduce_3, view)""",
+    )
+    assert_expected_inline(
+        fused_backward,
+        """\
 fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(primals_4, primals_3, 'csc', primals_2, tangents_1, 4, 't0 = add(x0, acc); t1 = where(x1, 0.0, t0); return t1', [tangents_1, le], ['float32'])
 getitem = fused_segment_reduce_default[0]
 sum_1 = aten.sum.dim_IntList(getitem, [0], True)
 view = aten.reshape(sum_1, [8])
 segment_reduce_3 = sparse_dispatch.segment_reduce(primals_4, primals_3, 'csc', primals_2, getitem, 4, float32)
-return (None, None, None, None, segment_reduce_3, view)""")
+return (None, None, None, None, segment_reduce_3, view)""",
+    )
 
 
 def test_cast(graphs):
     x = torch.randn(4, 8)
     close(compiled(lambda x: (A @ x).relu().bfloat16())(x), (dense64(A) @ x.double()).relu(), torch.bfloat16)
-    assert_expected_inline(graphs[0][1], """\
+    assert_expected_inline(
+        graphs[0][1],
+        """\
 fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(arg2_1, arg3_1, 'csr', arg1_1, arg4_1, 4, 't0 = relu(acc); return t0', [], ['bfloat16'])
 getitem = fused_segment_reduce_default[0]
-return (getitem,)""")
+return (getitem,)""",
+    )
 
 
 def test_a_cast_in_the_middle_still_rounds(graphs):
@@ -90,7 +113,17 @@ def test_a_cast_in_the_middle_still_rounds(graphs):
 
 @pytest.mark.parametrize(
     "activation",
-    [F.gelu, F.silu, F.elu, F.leaky_relu, F.hardtanh, torch.tanh, torch.sigmoid, torch.square, lambda y: y.abs().add(1).rsqrt()],
+    [
+        F.gelu,
+        F.silu,
+        F.elu,
+        F.leaky_relu,
+        F.hardtanh,
+        torch.tanh,
+        torch.sigmoid,
+        torch.square,
+        lambda y: y.abs().add(1).rsqrt(),
+    ],
 )
 def test_activations_leave_no_pointwise_node(graphs, activation):
     check(lambda a, x, scale: activation(a @ x * scale), (4, 8), (4, 1))
@@ -114,14 +147,17 @@ def test_work_that_waits_for_a_reduction_stays_outside(graphs):
         return (y * 2).relu() - mean
 
     check(centred, (4, 8))
-    assert_expected_inline(graphs[0][1], """\
+    assert_expected_inline(
+        graphs[0][1],
+        """\
 fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(primals_3, primals_4, 'csr', primals_2, primals_5, 4, 't0 = mul(acc, 2.0); t1 = relu(t0); t2 = le(t1, 0.0); return acc, t1, t2', [], ['float32', 'float32', 'bool'])
 getitem = fused_segment_reduce_default[0]
 getitem_1 = fused_segment_reduce_default[1]
 getitem_2 = fused_segment_reduce_default[2]
 mean = aten.mean.dim(getitem, [0])
 sub = aten.sub.Tensor(getitem_1, mean)
-return (sub, primals_2, primals_3, primals_4, getitem_2, primals_1)""")
+return (sub, primals_2, primals_3, primals_4, getitem_2, primals_1)""",
+    )
 
 
 @pytest.mark.parametrize(
