@@ -51,7 +51,28 @@ struct SegmentReduce {
     return {start, min<int64_t>(kTile, width) - kLanes, {}};
   }
 
+  SD_INLINE Acc weight_of(int64_t k) const {
+    if constexpr (kOrdered) return load_one<Acc>(weights + order[k]);
+    else if constexpr (kWeighted) return load_one<Acc>(weights + k);
+    else return 1;
+  }
+
+  // For a single column, whose x is contiguous. GCC would keep a one-lane vector in memory.
+  SD_INLINE Acc sum_column(int64_t begin, int64_t end) const {
+    const auto term = [&](int64_t k) {
+      if constexpr (kIndexed) return weight_of(k) * load_one<Acc>(x + index[k]);
+      else return weight_of(k) * load_one<Acc>(x + k);
+    };
+    Acc sum = 0;
+    for (int64_t k = begin; k < end; ++k) sum += term(k);
+    return sum;
+  }
+
   SD_INLINE void add_entries(Tile& tile, int64_t begin, int64_t end) const {
+    if constexpr (kTile == 1) {
+      tile.sums[0][0] += sum_column(begin, end);
+      return;
+    }
     const Input* columns = x + tile.start;
     for (int64_t k = begin; k < end; ++k) {
       const int64_t ahead = min(k + kAhead, nnz - 1);
@@ -62,13 +83,8 @@ struct SegmentReduce {
       } else {
         source = columns + k * x_stride;
       }
-      Acc weight = 1;
-      if constexpr (kOrdered) {
-        __builtin_prefetch(weights + order[ahead]);
-        weight = load_one<Acc>(weights + order[k]);
-      } else if constexpr (kWeighted) {
-        weight = load_one<Acc>(weights + k);
-      }
+      if constexpr (kOrdered) __builtin_prefetch(weights + order[ahead]);
+      const Acc weight = weight_of(k);
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) tile.sums[v] += weight * load<Acc, kLanes>(source + tile.at(v));
     }

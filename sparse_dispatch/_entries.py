@@ -21,7 +21,7 @@ def sum_rows(entries: Entries, x: Tensor, rows: int) -> Tensor:
     """segment_reduce without weights, for an `x` of any rank."""
     if x.dim() <= 2:
         return segment_reduce(entries, None, x, rows)
-    return segment_reduce(entries, None, x.flatten(1), rows).unflatten(1, x.shape[1:])
+    return segment_reduce(entries, None, x.flatten(1), rows).view(rows, *x.shape[1:])
 
 
 def take_rows(x: Tensor, ids: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class _Unwrap(torch.autograd.Function):
 
 
 def _accumulate_for(leaf: Tensor, node: Any) -> None:
-    """Stock autograd cannot add this leaf's gradients, so they arrive wrapped and are unwrapped once added."""
+    """Stock autograd cannot add this leaf's gradients, so they arrive wrapped and are unwrapped after."""
 
     def add_earlier(grads: tuple[Tensor | None]) -> tuple[Tensor | None]:
         grad, earlier = grads[0], leaf.grad

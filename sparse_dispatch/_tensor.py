@@ -1,7 +1,10 @@
 """The subclass. Its operators are in `_rules/`, and its gradients in `_autograd.py`."""
 
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +13,12 @@ from torch import Tensor
 from sparse_dispatch._layout import COO, CSR
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch.lowering.torch_internals import is_traced, make_wrapper, never_compiled
+
+
+@functools.cache
+def _dispatch() -> ModuleType:
+    """It imports this module, and an import statement in each call would cost a microsecond."""
+    return importlib.import_module("sparse_dispatch._dispatch")
 
 
 @dataclass(eq=False)
@@ -67,18 +76,14 @@ class SparseTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        from sparse_dispatch._dispatch import call
-
-        return call(func, args, kwargs or {})
+        return _dispatch().call(func, args, kwargs or {})
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        from sparse_dispatch._dispatch import call_below_autograd
-
-        return call_below_autograd(func, args, kwargs or {})
+        return _dispatch().call_below_autograd(func, args, kwargs or {})
 
     def _leaving_graph_as(self, native: bool) -> "SparseTensor":
         """What `wrap` and `unwrap` are traced as. The backend reads `native` from the graph."""

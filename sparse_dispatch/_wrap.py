@@ -46,7 +46,7 @@ def unwrap(x: M) -> M: ...
 def unwrap(x: Tensor) -> Tensor: ...
 @never_compiled
 def unwrap(x: Any) -> Any:
-    """The inverse of `wrap`: a SparseTensor as a native sparse tensor, or a module converted back in place."""
+    """The inverse of `wrap`: a SparseTensor as a native tensor, or a module converted back in place."""
     if isinstance(x, Tensor):
         if torch.compiler.is_dynamo_compiling() and is_sparse(x):
             return x._leaving_graph_as(native=True)  # type: ignore[attr-defined]

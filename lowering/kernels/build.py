@@ -67,6 +67,8 @@ def _flags(source: str) -> list[str]:
     flags += instruction_set()[1]
     if sys.platform != "darwin":  # Apple's compiler has no OpenMP
         flags.append("-fopenmp")
+    if "kLanes" in source:  # vectorised by hand; what is left scalar is slower with gathers
+        flags.append("-fno-tree-vectorize")
     # The headers behind these two take longer to parse than a whole kernel takes to build.
     if "Half" in source or "BFloat16" in source or "float16" in source:
         flags.append("-DSD_HALF_TYPES")
@@ -118,8 +120,8 @@ def _load(source: str, name: str) -> ctypes.CDLL:
     except OSError as error:
         _warn_once(
             "cache",
-            f"cannot keep kernels in {library.parent} ({error.strerror or error}), so each process builds its "
-            "own. Set SPARSE_DISPATCH_CACHE_DIR to a writable folder.",
+            f"cannot keep kernels in {library.parent} ({error.strerror or error}), so each process builds "
+            "its own. Set SPARSE_DISPATCH_CACHE_DIR to a writable folder.",
         )
     with tempfile.TemporaryDirectory() as folder:
         compile_source(source, flags, Path(folder, library.name))

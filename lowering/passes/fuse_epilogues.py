@@ -1,8 +1,8 @@
 """Moves the pointwise work that follows a segment_reduce into its kernel.
 
 before:  y = segment_reduce(...); z = add(y, bias); h = relu(z); mask = le(h, 0)
-after:   h, mask = fused_segment_reduce(..., "t0 = add(acc, x0); t1 = relu(t0); t2 = le(t1, 0.0); return t1, t2",
-                                        [bias])
+after:   h, mask = fused_segment_reduce(
+             ..., "t0 = add(acc, x0); t1 = relu(t0); t2 = le(t1, 0.0); return t1, t2", [bias])
 
 Every value that something else still needs becomes an output of the kernel.
 """

@@ -51,7 +51,7 @@ def _operation(node: Node) -> Any:
 
 
 def _is_square(node: Node) -> bool:
-    return node.target is aten.pow.Tensor_Scalar and node.args[1] == 2
+    return node.target is aten.pow.Tensor_Scalar and bool(node.args[1] == 2)
 
 
 def _constant(x: Any) -> float | None:

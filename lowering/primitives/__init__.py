@@ -1,1 +1,1 @@
-"""The operators that every rule reduces to. Each file holds one's schema, fake, kernel call and derivative."""
+"""The operators that every rule reduces to. A file holds one's schema, fake, kernel call and derivative."""

@@ -30,7 +30,8 @@ def _flatten_outputs(graph: Graph) -> list[_Output | None]:
     flat: list[Any] = []
     forms: list[_Output | None] = []
     with graph.inserting_before(output):
-        for result in output.args[0]:  # type: ignore[union-attr]
+        results: Any = output.args[0]
+        for result in results:
             if (example := graphs.sparse_example(result)) is None:
                 flat.append(result)
                 forms.append(None)
@@ -51,7 +52,9 @@ def _flatten_input(graph: Graph, placeholder: Node, body: Node) -> list[Tensor]:
     shape = [graphs.node_for_size(graph, size) for size in described.sparse_shape]
     arguments = (NAMES[described.layout], shape, indices, described.relies_on_coalesced, values)
     with graph.inserting_before(body):
-        placeholder.replace_all_uses_with(graph.call_function(assemble_input, arguments))
+        assembled = graph.call_function(assemble_input, arguments)
+    assembled.meta["example_value"] = None  # without one, a method call on it bypasses AOTAutograd's cache
+    placeholder.replace_all_uses_with(assembled)
     graph.erase_node(placeholder)
     return examples
 
@@ -96,7 +99,7 @@ def _rebuilt(output: _Output, results: Any) -> Tensor:
 
 
 def flatten(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Callable[[Compiled], Compiled]]:
-    """Changes the graph. Returns its new example inputs, and what gives its compiled form the old signature."""
+    """Changes the graph. Returns its new example inputs, and what restores the old signature."""
     graph = module.graph
     fallbacks = graphs.fallbacks_in(module)
     # Outputs first: they may be what relies on an input being coalesced.

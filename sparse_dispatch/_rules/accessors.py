@@ -32,7 +32,7 @@ def values(a: SparseTensor) -> Tensor:
     if not tracks_gradient(a):
         return a._stored.detach()
     # A function of single duplicates has no gradient as a sparse tensor; see Note [Gradients of values].
-    if not is_traced(a._stored) and coalesced(a.detach())._nnz() != a._nnz():
+    if not is_traced(a._stored) and coalesced(SparseTensor._holding(a._contents))._nnz() != a._nnz():
         _require_coalesced("values", a)
     return values_of(a)
 
@@ -61,7 +61,8 @@ def _register_compressed(name: str, dim: int, compressed_dim: int) -> None:
         if a._pattern.compressed_dim != compressed_dim:
             needed = ("csr", "csc")[compressed_dim]
             raise OperandError(
-                f"{name}: needs a {needed.upper()} tensor, not {a._pattern.layout}; convert with to_sparse_{needed}()"
+                f"{name}: needs a {needed.upper()} tensor, not {a._pattern.layout}; "
+                f"convert with to_sparse_{needed}()"
             )
         return a._pattern.indices[dim]
 

@@ -31,5 +31,5 @@ torch.serialization.add_safe_globals([_load])
 
 @implements("__reduce_ex__")
 def reduce(a: SparseTensor, protocol: int) -> tuple[Any, ...]:
-    native = unwrap_tensor(a.detach())
+    native = unwrap_tensor(SparseTensor._holding(a._contents))
     return _load, (FORMAT_VERSION, native, a.requires_grad, isinstance(a, torch.nn.Parameter))

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -61,7 +63,7 @@ def test_group_and_locate(entries, wanted, size):
     distinct, order, offsets = group(columns(entries), [size] * 3)
     expected = sorted(set(entries))
     assert list(map(tuple, distinct.t().tolist())) == expected
-    members = [order[begin:end].tolist() for begin, end in zip(offsets, offsets[1:], strict=False)]
+    members = [order[begin:end].tolist() for begin, end in itertools.pairwise(offsets)]
     assert members == [[k for k, entry in enumerate(entries) if entry == position] for position in expected]
     found = locate(columns(wanted), list(distinct), [size] * 3)
     assert found.tolist() == [expected.index(p) if p in expected else len(expected) for p in wanted]

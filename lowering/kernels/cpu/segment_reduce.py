@@ -57,8 +57,9 @@ def segment_reduce(
     outputs: Sequence[Tensor],
 ) -> None:
     offsets, order = row.grouping
-    inputs = (offsets, row.grouped_ids(col), None if weights is None else order, weights, x)
     width = x.size(1)
+    x = x.contiguous() if width == 1 else x
+    inputs = (offsets, row.grouped_ids(col), None if weights is None else order, weights, x)
     kernel = _kernel(
         tuple(map(dtype_of, inputs)),
         acc,

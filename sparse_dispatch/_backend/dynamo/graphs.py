@@ -61,7 +61,8 @@ def add_part(placeholder: Node, number: int, example: Tensor) -> Node:
 def node_for_size(graph: Graph, size: Any) -> Node | int:
     if isinstance(size, int):
         return size
-    return next(n for n in graph.find_nodes(op="placeholder") if n.meta.get("example_value") is size)
+    placeholders: list[Node] = graph.find_nodes(op="placeholder")
+    return next(n for n in placeholders if n.meta.get("example_value") is size)
 
 
 def runs_on_cpu(graph: GraphModule) -> bool:
@@ -73,7 +74,7 @@ def copy_of(module: GraphModule) -> GraphModule:
     graph, copies = Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     for placeholder in module.graph.find_nodes(op="placeholder"):
-        copies[placeholder]._dynamo_source = placeholder._dynamo_source  # type: ignore[attr-defined]
+        copies[placeholder]._dynamo_source = placeholder._dynamo_source
     copy = GraphModule(module, graph)
     copy.meta = dict(module.meta)
     for name, value in vars(module).items():

@@ -28,9 +28,9 @@ _HOOK_POINTS = {
 
 def _misfit() -> str | None:
     for path, expected in _HOOK_POINTS.items():
-        target: Any = functools.reduce(
-            lambda owner, name: getattr(owner, name, None), path.split("."), builder
-        )
+        target: Any = builder
+        for name in path.split("."):
+            target = getattr(target, name, None)
         if not callable(target) or list(inspect.signature(target).parameters)[: len(expected)] != expected:
             return path
     return None
@@ -60,9 +60,9 @@ def install(backend: object) -> bool:
     """Returns whether the hooks fit this version of torch. If not, it changes nothing, and warns."""
     if misfit := _misfit():
         warnings.warn(
-            f"sparse_dispatch cannot trace sparse tensors on torch {torch.__version__}, where Dynamo's {misfit} "
-            "has changed. Graphs will break around sparse work; use sparse_dispatch.compile and wrap(model) "
-            "to run that work on the eager kernels.",
+            f"sparse_dispatch cannot trace sparse tensors on torch {torch.__version__}, where Dynamo's "
+            f"{misfit} has changed. Graphs will break around sparse work; use sparse_dispatch.compile and "
+            "wrap(model) to run that work on the eager kernels.",
             stacklevel=2,
         )
         return False

@@ -103,7 +103,9 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
         )
         for i, n in enumerate(value.shape)
     ]
-    described = SparseInput(Signature.of(value), shape, _nnz(tx, source, value._nnz()), is_coalesced(value))
+    signature = Signature.of(value)
+    assert signature is not None  # the hook lets only supported tensors in
+    described = SparseInput(signature, shape, _nnz(tx, source, value._nnz()), is_coalesced(value))
     builder.install_guards(GuardBuilder.TYPE_MATCH, functools.partial(_add_guard, described))
 
     values, *indices = described.make_parts()
@@ -111,7 +113,7 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
         layout = NAMES[described.layout]
         example = assemble_input(layout, described.sparse_shape, indices, described.ask_if_coalesced, values)
         # Dynamo keeps the size inputs that this tensor's shape mentions.
-        all_sizes = values.new_empty((0, described.nnz, *shape))
+        all_sizes: Any = values.new_empty((0, described.nnz, *shape))
     name = re.sub(r"\W+", "_", builder.name)
     proxy = tx.output.root_tracer.create_graph_input(name, type(value), example, source=source)
     proxy.node.meta["grapharg"] = GraphArg(source, value, False, all_sizes)

@@ -122,7 +122,7 @@ def test_64_bit_indices(target):
 @pytest.mark.parametrize("width", [3, 20])
 def test_every_epilogue_operation(target, dtype, width):
     binary = ["add", "sub", "mul", "div", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]
-    arguments = {name: "acc, x0" for name in binary} | {"where": "x1, acc, -inf"}
+    arguments = dict.fromkeys(binary, "acc, x0") | {"where": "x1, acc, -inf"}
     # The interpreter truncates to bfloat16 instead of rounding.
     names = [name for name in epilogue.OPERATIONS if name != "to_bfloat16" or target.long_row > 1000]
     steps = [f"t{i} = {name}({arguments.get(name, 'acc')})" for i, name in enumerate(names)]

@@ -1,0 +1,33 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/lightgcn.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.lint $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# GRAPHS names more graphs as .npz files; see docs/performance.md.
+bench: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/spmm.py $(GRAPHS)
+	$(BIN)/python benchmarks/gcn.py $(GRAPHS)
+
+# torch goes in first, or pip would pick the newest release for the project.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	touch $@
+
+$(addprefix $(VENV)/.,examples test lint benchmarks): $(VENV)/.%: pyproject.toml | $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
