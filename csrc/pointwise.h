@@ -71,7 +71,21 @@ SD_MATH(expm1, u10)
 SD_MATH(log, u10)
 SD_MATH(erf, u10)
 SD_MATH(tanh, u10)
-SD_MATH(sqrt, u05)
 SD_UNARY(sigmoid, 1 / (1 + exp(-a)))
+
+// One instruction, without the header of the intrinsics, which takes longer to parse than a kernel to build.
+template <class V>
+SD_INLINE V sqrt(V a) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 16 || sizeof(V) == 32 || sizeof(V) == __BIGGEST_ALIGNMENT__) {
+    if constexpr (sizeof(a[0]) == 4) asm("vsqrtps %0, %0" : "+v"(a));
+    else asm("vsqrtpd %0, %0" : "+v"(a));
+    return a;
+  }
+#endif
+  for (unsigned i = 0; i < sizeof(V) / sizeof(a[0]); ++i)
+    a[i] = sizeof(a[0]) == 4 ? __builtin_sqrtf(a[i]) : __builtin_sqrt(a[i]);
+  return a;
+}
 
 }  // namespace sd::op

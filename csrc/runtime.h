@@ -20,9 +20,11 @@ inline void parallel_for(int64_t tasks, int64_t threads, const Body& body) {
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
+constexpr int64_t kTasksPerThread = 16;
+
 // Enough tasks to even out the threads, but none with less than `grain` of the work.
 inline int64_t task_count(int64_t work, int64_t grain, int64_t threads) {
-  const int64_t most = threads > 1 ? 16 * threads : 1, worthwhile = work / grain;
+  const int64_t most = threads > 1 ? kTasksPerThread * threads : 1, worthwhile = work / grain;
   return worthwhile < 1 ? 1 : worthwhile < most ? worthwhile : most;
 }
 

@@ -13,6 +13,9 @@ struct SameIndices {
   int64_t stride, count, threads;
 
   bool run() const {
+    // Other indices of the same shape nearly always differ at once.
+    for (int64_t k = 0; k < count && k < 64; ++k)
+      if (original[k * stride] != copy[k]) return false;
     bool same = true;
     const int64_t tasks = task_count(count, 1 << 15, threads);
     parallel_for(tasks, threads, [&](int64_t task) {

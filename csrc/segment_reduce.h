@@ -1,157 +1,27 @@
-// out[i] = epilogue(sum over k in [offsets[i], offsets[i + 1]) of weights[order[k]] * x[index[k]])
-//
-// Note [Long rows]
-// The entries are cut into blocks of kBlock, whatever the rows. A block that lies wholly inside one row is
-// summed on its own in a first pass, and its row then adds these partial sums. So one long row is shared
-// by all threads, its rounding error stays small, and no bit of a result depends on the thread count.
-//
-// Note [Tiles]
-// A tile of kVectors vectors is summed in registers. Nothing is masked: a last tile or a last vector that
-// would pass the end of the row is moved back to end there, and computes a few columns twice.
+// out[i] = epilogue(the sum of row i)
 #pragma once
 
-#include "runtime.h"
-#include "vec.h"
+#include "segment_sums.h"
 
 namespace sd {
 
-// Config names the types Offset, Index, Order, Weight (void where absent), Input and Acc, the constants
-// kLanes, kVectors and kBlock, and an `epilogue` that stores one vector of one row.
+// Config adds an Epilogue, which stores one vector of one row, to what SegmentSums needs.
 template <class Config>
 struct SegmentReduce {
-  using Acc = typename Config::Acc;
-  using Input = typename Config::Input;
-  static constexpr int kLanes = Config::kLanes, kVectors = Config::kVectors, kTile = kLanes * kVectors;
-  static constexpr int64_t kBlock = Config::kBlock;
-  static constexpr bool kIndexed = !std::is_void_v<typename Config::Index>;
-  static constexpr bool kWeighted = !std::is_void_v<typename Config::Weight>;
-  static constexpr bool kOrdered = !std::is_void_v<typename Config::Order>;
-  static constexpr int kAhead = 16;  // entries between a prefetch and its use
-  static constexpr int kRowCost = 2;  // of writing a row, in entries
-  using V = Vec<Acc, kLanes>;
-
   // In the order in which the launcher packs them.
-  const typename Config::Offset* offsets;
-  const typename Config::Index* index;
-  const typename Config::Order* order;
-  const typename Config::Weight* weights;
-  const Input* x;
-  Acc* partials;
-  int64_t x_stride, rows, nnz, width, threads;
+  SegmentSums<Config> sums;
   typename Config::Epilogue epilogue;
 
-  struct Tile {
-    int64_t start, last;  // the first column, and from there to the last vector
-    V sums[kVectors];
-    SD_INLINE int64_t at(int vector) const { return vector == kVectors - 1 ? last : vector * kLanes; }
-  };
-
-  SD_INLINE Tile tile_at(int64_t column) const {
-    const int64_t start = width < kTile ? 0 : min(column, width - kTile);
-    return {start, min<int64_t>(kTile, width) - kLanes, {}};
-  }
-
-  SD_INLINE Acc weight_of(int64_t k) const {
-    if constexpr (kOrdered) return load_one<Acc>(weights + order[k]);
-    else if constexpr (kWeighted) return load_one<Acc>(weights + k);
-    else return 1;
-  }
-
-  // For a single column, whose x is contiguous. GCC would keep a one-lane vector in memory.
-  SD_INLINE Acc sum_column(int64_t begin, int64_t end) const {
-    const auto term = [&](int64_t k) {
-      if constexpr (kIndexed) return weight_of(k) * load_one<Acc>(x + index[k]);
-      else return weight_of(k) * load_one<Acc>(x + k);
-    };
-    Acc sum = 0;
-    for (int64_t k = begin; k < end; ++k) sum += term(k);
-    return sum;
-  }
-
-  SD_INLINE void add_entries(Tile& tile, int64_t begin, int64_t end) const {
-    if constexpr (kTile == 1) {
-      tile.sums[0][0] += sum_column(begin, end);
-      return;
-    }
-    const Input* columns = x + tile.start;
-    for (int64_t k = begin; k < end; ++k) {
-      const int64_t ahead = min(k + kAhead, nnz - 1);
-      const Input* source;
-      if constexpr (kIndexed) {
-        prefetch<kTile * sizeof(Input)>(columns + index[ahead] * x_stride);
-        source = columns + index[k] * x_stride;
-      } else {
-        source = columns + k * x_stride;
-      }
-      if constexpr (kOrdered) __builtin_prefetch(weights + order[ahead]);
-      const Acc weight = weight_of(k);
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) tile.sums[v] += weight * load<Acc, kLanes>(source + tile.at(v));
-    }
-  }
-
-  // How many rows i have offsets[i] + row_cost * i below `cost`.
-  int64_t rows_below(int64_t cost, int64_t row_cost) const {
-    int64_t low = 0, high = rows;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      if (offsets[middle] + row_cost * middle < cost) low = middle + 1;
-      else high = middle;
-    }
-    return low;
-  }
-
-  bool inside_one_row(int64_t block) const {
-    return offsets[rows_below(block * kBlock + 1, 0)] >= (block + 1) * kBlock;
-  }
-
-  void sum_block(int64_t block) const {
-    for (int64_t column = 0; column < width; column += kTile) {
-      Tile tile = tile_at(column);
-      add_entries(tile, block * kBlock, (block + 1) * kBlock);
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) store(partials + block * width + tile.start + tile.at(v), tile.sums[v]);
-    }
-  }
-
-  void sum_rows(int64_t first_row, int64_t end_row) const {
-    // A local copy stays in registers, where stores through the outputs could alias *this.
-    const SegmentReduce self = *this;
-    for (int64_t row = first_row; row < end_row; ++row) {
-      const uint64_t begin = self.offsets[row], end = self.offsets[row + 1];
-      const uint64_t first_block = (begin + kBlock - 1) / kBlock, end_block = end / kBlock;
-      for (int64_t column = 0; column < self.width; column += kTile) {
-        Tile tile = self.tile_at(column);
-        int64_t rest = begin;
-        if (__builtin_expect(first_block < end_block, 0)) {
-          self.add_entries(tile, begin, first_block * kBlock);
-          for (uint64_t block = first_block; block < end_block; ++block) {
-            const Acc* partial = self.partials + block * self.width + tile.start;
-#pragma GCC unroll 16
-            for (int v = 0; v < kVectors; ++v) tile.sums[v] += load<Acc, kLanes>(partial + tile.at(v));
-          }
-          rest = end_block * kBlock;
-        }
-        self.add_entries(tile, rest, end);
-#pragma GCC unroll 16
-        for (int v = 0; v < kVectors; ++v) self.epilogue(tile.sums[v], row, tile.start + tile.at(v), self.width);
-      }
-    }
-  }
-
   void run() const {
-    epilogue.prepare_outputs(rows * width);
-    const int64_t cost = nnz + kRowCost * rows, grain = 1 + (1 << 16) / (width + 8);
-    if (partials) {
-      const int64_t blocks = nnz / kBlock, tasks = task_count(blocks, 1 + grain / kBlock, threads);
-      parallel_for(tasks, threads, [&](int64_t task) {
-        for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block)
-          if (inside_one_row(block)) sum_block(block);
-      });
-    }
-    const int64_t tasks = task_count(cost, grain, threads);
-    parallel_for(tasks, threads, [&](int64_t task) {
-      sum_rows(rows_below(cost * task / tasks, kRowCost), rows_below(cost * (task + 1) / tasks, kRowCost));
+    epilogue.prepare_outputs(sums.rows * sums.width);
+    sums.for_each_task(2, [this](int64_t, int64_t first_row, int64_t end_row) {
+      // A local copy stays in registers, where stores through the outputs could alias *this.
+      const SegmentReduce self = *this;
+      for (int64_t row = first_row; row < end_row; ++row) {
+        self.sums.sum_row(row, [&](auto sum, int64_t column) SD_INLINE_LAMBDA {
+          self.epilogue(sum, row, column, self.sums.width);
+        });
+      }
     });
   }
 };

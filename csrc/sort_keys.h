@@ -15,7 +15,7 @@ struct SortKeys {
   // In the order in which the launcher packs them.
   const typename Config::Key* keys;
   typename Config::Key* sorted;
-  typename Config::Order* order;
+  typename Config::Position* order;
   uint64_t* scratch;  // 2 * count
   int64_t* cursors;  // threads << kDigitBits
   int64_t count, key_bits, position_bits, threads;

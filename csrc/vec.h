@@ -11,6 +11,7 @@
 #endif
 
 #define SD_INLINE inline __attribute__((always_inline))
+#define SD_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace sd {
 
@@ -157,6 +158,13 @@ SD_INLINE void prefetch(const void* start) {
 #pragma GCC unroll 16
   for (int at = 0; at < Bytes; at += kCacheLine) __builtin_prefetch(bytes + at);
   if constexpr (Bytes > 8) __builtin_prefetch(bytes + Bytes - 1);
+}
+
+template <class T>
+SD_INLINE void prefetch_for_writing(const T* start, int64_t count) {
+  const char *bytes = reinterpret_cast<const char*>(start), *last = bytes + count * sizeof(T) - 1;
+  for (; bytes < last; bytes += kCacheLine) __builtin_prefetch(bytes, 1);
+  __builtin_prefetch(last, 1);
 }
 
 }  // namespace sd

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
-from sparse_dispatch.lowering.kernels.indices import same_indices, sort_keys
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid, same_indices, sort_keys
 
 T = TypeVar("T")
 
@@ -83,7 +83,9 @@ class Axis:
 
     @cached_property
     def longest_group(self) -> int:
-        return int(self.grouping.offsets.diff().max()) if self.size else 0
+        if self.stored is None or not self.size:
+            return min(self.size, 1)
+        return int(self.grouping.offsets.diff().max())
 
     def derive(self, key: Hashable, other: "Axis", compute: Callable[[], T]) -> T:
         """compute(), remembered for as long as both axes live."""
@@ -108,33 +110,35 @@ def offsets_of(sorted_ids: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     return torch.searchsorted(sorted_ids.contiguous(), bounds, out_int32=dtype == torch.int32)
 
 
-def _check_ids(ids: Tensor, size: int, name: str) -> None:
-    if not ids.numel():
-        return
-    least, greatest = ids.aminmax()
-    if int(least) < 0 or int(greatest) >= size:
-        entry = int(((ids < 0) | (ids.long() >= size)).nonzero()[0])
-        raise IndexRangeError(
-            f"{name} index {int(ids[entry])} (entry {entry}) is out of range for a dimension of size {size}"
-        )
+def _checked_ids(ids: Tensor, size: int, nnz: int, name: str) -> Tensor:
+    if ids.numel() != nnz:
+        raise PatternError(f"there are {ids.numel()} {name} indices for {nnz} entries")
+    if (copy := copy_if_valid(ids, size, index_dtype(size))) is not None:
+        return copy
+    entry = int(((ids < 0) | (ids.long() >= size)).nonzero()[0])
+    raise IndexRangeError(
+        f"{name} index {int(ids[entry])} (entry {entry}) is out of range for a dimension of size {size}"
+    )
 
 
-def _check_offsets(offsets: Tensor, size: int, nnz: int, name: str) -> None:
+def checked_offsets(offsets: Tensor, size: int, nnz: int, name: str, dtype: torch.dtype) -> Tensor:
+    """A copy."""
     if offsets.numel() != size + 1:
         raise PatternError(f"{size} {name}s need {size + 1} {name} offsets, but there are {offsets.numel()}")
     if int(offsets[0]) != 0:
         raise PatternError(f"{name} offsets must start at 0, but start at {int(offsets[0])}")
-    falls = offsets[1:] < offsets[:-1]
-    if falls.any():
+    copy = copy_if_valid(offsets, nnz + 1, dtype, are_offsets=True)
+    if copy is not None and int(offsets[-1]) == nnz:
+        return copy
+    if (falls := offsets[1:] < offsets[:-1]).any():
         at = int(falls.nonzero()[0])
         raise PatternError(
             f"{name} offsets must not decrease, but go from {int(offsets[at])} to {int(offsets[at + 1])} "
             f"at {name} {at}"
         )
-    if int(offsets[-1]) != nnz:
-        raise PatternError(
-            f"{name} offsets must end at the number of entries, {nnz}, but end at {int(offsets[-1])}"
-        )
+    raise PatternError(
+        f"{name} offsets must end at the number of entries, {nnz}, but end at {int(offsets[-1])}"
+    )
 
 
 def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: str) -> Axis:
@@ -143,14 +147,10 @@ def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: 
             f"{name} indices must be 1-D int32 or int64, not {indices.dim()}-D {indices.dtype}"
         )
     if compressed:
-        _check_offsets(indices, size, nnz, name)
-    elif indices.numel() != nnz:
-        raise PatternError(f"there are {indices.numel()} {name} indices for {nnz} entries")
-    else:
-        _check_ids(indices, size, name)
-    narrow = index_dtype(nnz if compressed else size)
-    copy = indices.to(narrow, copy=True, memory_format=torch.contiguous_format)
-    return Axis(copy, size, nnz, indices.device, compressed)
+        return Axis(
+            checked_offsets(indices, size, nnz, name, index_dtype(nnz)), size, nnz, indices.device, True
+        )
+    return Axis(_checked_ids(indices, size, nnz, name), size, nnz, indices.device)
 
 
 _by_address: OrderedDict[Hashable, tuple[Axis, object]] = OrderedDict()

@@ -20,14 +20,35 @@ functorch_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_act
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
+current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 check: Callable[..., None] = torch._check
 
 
-def make_wrapper(cls: type[T], shape: Any, like: Tensor) -> T:
+def make_wrapper(
+    cls: type[T], shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None
+) -> T:
     # Strides of zero: the storage that a wrapper claims must not overflow for a huge shape.
-    strides = [0] * len(shape)
-    wrapper: T = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=like.dtype, device=like.device)
+    strides = strides or [0] * len(shape)
+    wrapper: T = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
     return wrapper
+
+
+def count_as_written(tensor: Tensor) -> None:
+    with without_torch_function():
+        torch.autograd.graph.increment_version(tensor)
+
+
+def compiler_is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_surely_contiguous(tensor: Tensor) -> bool:
+    return torch._prims_common.is_contiguous_or_false(tensor)
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Everything else, `lowering` included, may change.
 """
 
-from sparse_dispatch import _rules  # noqa: F401  (registers the rules)
+from sparse_dispatch import _rules, optim  # noqa: F401  (importing _rules registers them)
 from sparse_dispatch._compile import compile
 from sparse_dispatch._fallback import FallbackError, FallbackWarning, strict
 from sparse_dispatch._layout import is_sparse
@@ -16,6 +16,7 @@ __all__ = [
     "SparseTensor",
     "compile",
     "is_sparse",
+    "optim",
     "strict",
     "unwrap",
     "wrap",

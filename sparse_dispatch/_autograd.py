@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import Contents, SparseTensor
-from sparse_dispatch.lowering.torch_internals import is_traced, without_torch_function
+from sparse_dispatch.lowering.torch_internals import count_as_written, is_traced, without_torch_function
 
 
 def tracks_gradient(a: Tensor) -> bool:
@@ -103,5 +103,4 @@ def record_overwrite(a: SparseTensor, values: Tensor) -> None:
         _Overwrite.apply(a, values)
         a._traced_values = values if is_traced(values) else None
     elif not is_traced(values):
-        with without_torch_function():
-            torch.autograd.graph.increment_version(a)
+        count_as_written(a)

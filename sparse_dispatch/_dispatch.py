@@ -35,7 +35,8 @@ _IN_PLACE_OPERATORS = {
     f"__i{operator}__": f"{name}_"
     for operator, name in {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow"}.items()
 }
-_ACTING_ON_SELF = ("copy_", "data.__set__", "backward")  # whose rules need a native tensor itself
+# Their rules need a native tensor itself.
+_ACTING_ON_SELF = ("add_", "sub_", "subtract_", "copy_", "data.__set__", "backward")
 _OTHER_MUTATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__imod__", "__ifloordiv__")
 
 # torch takes these in place of its own.
@@ -78,6 +79,15 @@ def _wrapped(x: Any) -> Any:
     return wrap_tensor(x) if isinstance(x, Tensor) else x
 
 
+def _for_each(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """torch._foreach_x, as x on each member of its lists."""
+    name = name.removeprefix("_foreach_")
+    function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
+    columns = [x if isinstance(x, list | tuple) else [x] * len(args[0]) for x in args]
+    results = [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+    return args[0] if name.endswith("_") else results
+
+
 def _by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = list(map(_wrapped, args))
     if name in _ACTING_ON_SELF:
@@ -85,8 +95,15 @@ def _by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: d
     options = {_NUMPY_KEYWORDS.get(key, key): _wrapped(value) for key, value in kwargs.items()}
     rule, target = RULES.get(name), kwargs.get("out")
     options.pop("out", None)
-    if options.pop("inplace", False) or (rule is None and name.endswith("_")):
-        rule, target = rule or RULES.get(name[:-1]), args[0] if args else None
+    in_place = options.pop("inplace", False)
+    if name.endswith("_") and not name.endswith("__"):
+        # An in-place form may have a rule of its own, for the arguments that it is quicker on.
+        if rule and (result := rule(*operands, **options)) is not NotImplemented:
+            return result
+        rule, in_place = RULES.get(name[:-1]), True
+    if in_place:
+        target = args[0] if args else None
+        operands[:1] = map(_wrapped, args[:1])
         if (
             rule
             and target is not None
@@ -108,7 +125,7 @@ def _handler(func: Callable[..., Any]) -> Handler:
     name = _name_of(func)
     if name not in RULES and (name in _METADATA or name.endswith(("__get__", "__set__", "__delete__"))):
         return _on_wrapper
-    return functools.partial(_by_rule, name)
+    return functools.partial(_for_each if name.startswith("_foreach_") else _by_rule, name)
 
 
 def call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sparse_dispatch import _stock_optimizers
+from sparse_dispatch._embeddings.table import unwrap_tables, wrap_tables
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._tensor import SparseTensor
@@ -64,6 +66,9 @@ def _convert(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
 
 def wrap_module(root: M) -> M:
     _convert(root, wrap_tensor)
+    wrap_tables(root)
+    if any(map(is_sparse, root.parameters())):
+        _stock_optimizers.install()
     for module in root.modules():
         if _sparse_attributes(module) and _save_natively not in state_dict_hooks(module).values():
             module.register_state_dict_post_hook(_save_natively)
@@ -72,6 +77,7 @@ def wrap_module(root: M) -> M:
 
 def unwrap_module(root: M) -> M:
     _convert(root, _unwrapped)
+    unwrap_tables(root)
     for hooks in map(state_dict_hooks, root.modules()):
         for key in [key for key, hook in hooks.items() if hook is _save_natively]:
             del hooks[key]

@@ -3,7 +3,6 @@
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +11,12 @@ from torch import Tensor
 
 from sparse_dispatch._layout import COO, CSR
 from sparse_dispatch._pattern import Pattern
-from sparse_dispatch.lowering.torch_internals import is_traced, make_wrapper, never_compiled
+from sparse_dispatch.lowering.torch_internals import (
+    compiler_is_tracing,
+    is_traced,
+    make_wrapper,
+    never_compiled,
+)
 
 
 @functools.cache
@@ -21,13 +25,33 @@ def _dispatch() -> ModuleType:
     return importlib.import_module("sparse_dispatch._dispatch")
 
 
-@dataclass(eq=False)
 class Contents:
     """Shared by a tensor and its `detach()`, so that both see an in-place change of the pattern."""
 
-    pattern: Pattern
-    values: Tensor  # nnz x the dense dimensions; never requires grad
-    is_graph_input: bool = False
+    is_graph_input = False
+    is_table_gradient = False
+    # Computes the pattern and the values when either is first read; see Note [Pending gradients].
+    pending: Callable[[], tuple[Pattern, Tensor]] | None = None
+
+    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+        self.pattern = pattern
+        self.values = values  # nnz x the dense dimensions; never requires grad
+
+    @staticmethod
+    def deferred(pending: Callable[[], tuple[Pattern, Tensor]]) -> "Contents":
+        contents = Contents.__new__(Contents)
+        contents.defer(pending)
+        return contents
+
+    def defer(self, pending: Callable[[], tuple[Pattern, Tensor]]) -> None:
+        self.__dict__ = {"pending": pending, "is_table_gradient": True}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("pattern", "values") or self.pending is None:
+            raise AttributeError(name)
+        self.pattern, self.values = self.pending()
+        self.pending = None
+        return getattr(self, name)
 
 
 class SparseTensor(Tensor):
@@ -46,7 +70,7 @@ class SparseTensor(Tensor):
     def _holding(contents: Contents) -> "SparseTensor":
         """Knows nothing of autograd: rules use `from_values`."""
         shape = (*contents.pattern.shape, *contents.values.shape[1:])
-        tensor = make_wrapper(SparseTensor, shape, contents.values)
+        tensor = make_wrapper(SparseTensor, shape, contents.values.dtype, contents.values.device)
         tensor._contents = contents
         return tensor
 
@@ -61,6 +85,8 @@ class SparseTensor(Tensor):
     @property
     def layout(self) -> torch.layout:  # type: ignore[override]
         # Dynamo and AOTAutograd refuse whatever says that it is sparse, so rules ask the pattern.
+        if self._contents.is_table_gradient:  # Dynamo inspects it as the `.grad` of an input
+            return torch.strided if compiler_is_tracing() else COO
         return torch.strided if is_traced(self._stored) else self._pattern.layout
 
     @property

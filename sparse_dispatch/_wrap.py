@@ -25,8 +25,8 @@ def wrap(x: Any) -> Any:
     """A native sparse tensor or a SciPy sparse array as a SparseTensor.
 
     It shares memory with `x` where it can, and gradients flow back to `x`. A dense tensor or a SparseTensor
-    is returned as it is. A module is converted in place: its sparse parameters, buffers and attributes.
-    Malformed indices raise here.
+    is returned as it is. A module is converted in place: its sparse parameters, buffers and attributes,
+    and its embedding tables. Malformed indices raise here.
     """
     if isinstance(x, Tensor):
         if torch.compiler.is_dynamo_compiling() and is_sparse(x):

@@ -1,5 +1,7 @@
 """Test data, and comparison with the oracle: the same computation, dense, in float64."""
 
+import contextlib
+import copy
 import os
 import subprocess
 import sys
@@ -123,3 +125,27 @@ def message_of(error_type, function, *args, **kwargs):
     with pytest.raises(error_type) as caught:
         function(*args, **kwargs)
     return str(caught.value)
+
+
+def dense_twin(model):
+    """A float64 copy whose embeddings have dense gradients."""
+    twin = sd.unwrap(copy.deepcopy(model)).double()
+    for module in twin.modules():
+        if hasattr(module, "sparse"):
+            module.sparse = False
+    return twin
+
+
+def same_gradients(model, twin):
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        close(p.grad, q.grad, p.dtype)
+
+
+@contextlib.contextmanager
+def largest_allocation():
+    """Yields a list that afterwards holds the bytes of the largest allocation on the CPU."""
+    found = []
+    with torch.profiler.profile(profile_memory=True) as profile:
+        yield found
+    events = profile.profiler.kineto_results.events()
+    found.append(max(event.nbytes() for event in events if event.name() == "[memory]"))

@@ -72,7 +72,7 @@ def _flags(source: str) -> list[str]:
     # The headers behind these two take longer to parse than a whole kernel takes to build.
     if "Half" in source or "BFloat16" in source or "float16" in source:
         flags.append("-DSD_HALF_TYPES")
-    if any(f"op::{name}(" in source for name in ("exp", "expm1", "log", "erf", "tanh", "sqrt", "sigmoid")):
+    if any(f"op::{name}(" in source for name in ("exp", "expm1", "log", "erf", "tanh", "sigmoid")):
         flags += ["-DSD_SLEEF", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
     return flags
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES, Kernel, build
 
-_DIGIT_BITS = 11
+DIGIT_BITS = 11
 
 
 @functools.cache
@@ -26,9 +26,30 @@ def same_indices(original: Tensor, copy: Tensor) -> bool:
 
 
 @functools.cache
+def _copy_kernel(original: torch.dtype, copy: torch.dtype, are_offsets: bool) -> Kernel | None:
+    config = f"using Original = {CPP_TYPES[original]}; using Copy = {CPP_TYPES[copy]};"
+    return build("copy_indices", f"{config} static constexpr bool kOffsets = {are_offsets:d};", 5, True)
+
+
+def copy_if_valid(
+    indices: Tensor, bound: int, dtype: torch.dtype, are_offsets: bool = False
+) -> Tensor | None:
+    """A contiguous copy, if all indices lie in [0, bound) and offsets do not decrease."""
+    kernel = _copy_kernel(indices.dtype, dtype, are_offsets) if indices.is_cpu else None
+    if kernel is None:
+        invalid = (indices < 0) | (indices.long() >= bound)
+        if are_offsets:
+            invalid[1:] |= indices[1:] < indices[:-1]
+        return None if invalid.any() else indices.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    indices, copy = indices.contiguous(), indices.new_empty(indices.shape, dtype=dtype)
+    valid = kernel(indices.data_ptr(), copy.data_ptr(), copy.numel(), bound, torch.get_num_threads())
+    return copy if valid else None
+
+
+@functools.cache
 def _sort_kernel(key: torch.dtype, order: torch.dtype) -> Kernel | None:
-    config = f"using Key = {CPP_TYPES[key]}; using Order = {CPP_TYPES[order]};"
-    return build("sort_keys", f"{config} static constexpr int kDigitBits = {_DIGIT_BITS};", fields=9)
+    config = f"using Key = {CPP_TYPES[key]}; using Position = {CPP_TYPES[order]};"
+    return build("sort_keys", f"{config} static constexpr int kDigitBits = {DIGIT_BITS};", fields=9)
 
 
 def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
@@ -43,7 +64,7 @@ def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     keys = keys.contiguous()
     ordered, order = torch.empty_like(keys), keys.new_empty(count, dtype=order_dtype)
     scratch = keys.new_empty(2 * count, dtype=torch.int64)
-    cursors = keys.new_empty(threads << _DIGIT_BITS, dtype=torch.int64)
+    cursors = keys.new_empty(threads << DIGIT_BITS, dtype=torch.int64)
     pointers = [t.data_ptr() for t in (keys, ordered, order, scratch, cursors)]
     kernel(*pointers, count, key_bits, position_bits, threads)
     return ordered, order

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.epilogue import Epilogue
+from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.errors import IndexRangeError
+from sparse_dispatch.lowering.updates import Rule, Update
 
 _CHUNK_ELEMENTS = 1 << 22
 
@@ -40,3 +42,53 @@ def segment_reduce(
 def sampled_dot(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype, output: Tensor) -> None:
     for chunk in _chunks(row.nnz, p.size(1)):
         output[chunk] = (p[row.ids[chunk]].to(acc) * q[col.ids[chunk]].to(acc)).sum(1)
+
+
+def segment_argmax(
+    row: Axis, col: Axis, weights: Tensor | None, x: Tensor, sign: int, acc: torch.dtype, output: Tensor
+) -> None:
+    ids, entries = row.ids.long()[:, None], torch.arange(row.nnz, device=x.device)[:, None]
+    output.fill_(row.nnz)
+    for columns in _chunks(x.size(1), max(row.nnz, 1)):
+        terms = x[:, columns][col.ids].to(acc)
+        terms = terms if weights is None else terms * weights[:, None]
+        where, found = ids.expand_as(terms), output[:, columns]
+        best = terms.new_zeros(found.shape)
+        best.scatter_reduce_(0, where, terms, "amax" if sign > 0 else "amin", include_self=False)
+        wins = (terms == best.gather(0, where)) | terms.isnan()
+        found.scatter_reduce_(0, where, entries.where(wins, row.nnz), "amin")
+
+
+def check_terms(update: Update) -> None:
+    terms = update.terms
+    for ids, size in ((terms.ids, update.tables[0].size(0)), (terms.sources, terms.x.size(0))):
+        if ids is not None and (outside := (ids < 0) | (ids >= size)).any():
+            raise IndexRangeError(f"id {int(ids[outside][0])} is out of range for a table of {size} rows")
+
+
+def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    nearest = x.to(dtype)
+    other = nearest.nextafter(torch.where(x > nearest, torch.inf, -torch.inf).to(dtype))
+    noise = torch.rand(x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device)
+    return other.where(noise < (x - nearest) / (other.to(x.dtype) - nearest), nearest)
+
+
+def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
+    for update in updates:
+        check_terms(update)
+    for terms, tables, scalars, seed in updates:
+        rows: Tensor | slice = slice(None)
+        g = terms.x.to(acc)
+        if terms.ids is not None:
+            rows, groups = terms.ids.unique(return_inverse=True)
+            row, col = (
+                Axis(t, n, terms.nnz, g.device) for t, n in [(groups, len(rows)), (terms.sources, len(g))]
+            )
+            g = g.new_empty((row.size, g.size(1)))
+            segment_reduce(row, col, terms.weights, terms.x, acc, IDENTITY, (), [g])
+        matrices = [t if t.dim() == 2 else t.unsqueeze(1) for t in tables]
+        results = list(rule(g, *(t[rows].to(acc) for t in matrices), *scalars))
+        if seed is not None:
+            results[0] = _round_stochastically(results[0], tables[0].dtype, seed)
+        for matrix, result in zip(matrices, results, strict=True):
+            matrix[rows] = result.to(matrix.dtype)

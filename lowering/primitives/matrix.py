@@ -50,6 +50,15 @@ def _axis(
     return axis_of(indices, size, nnz, compressed, name)
 
 
+def checked_weights(name: str, weights: Tensor | None, axis: Axis) -> Tensor | None:
+    if weights is not None and (weights.shape != (axis.nnz,) or weights.device != axis.device):
+        raise OperandError(
+            f"{name}: {axis.nnz} entries on {axis.device} cannot take weights of shape "
+            f"{tuple(weights.shape)} on {weights.device}"
+        )
+    return None if weights is None else weights.contiguous()
+
+
 def as_rows(x: Tensor) -> Tensor:
     """A vector or matrix as a matrix whose rows a kernel can read straight from memory."""
     if x.dim() == 1:

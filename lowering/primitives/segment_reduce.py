@@ -11,7 +11,7 @@ from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
-from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows
+from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights
 
 
 def _broadcast_operand(operand: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -33,14 +33,8 @@ def _run(
         raise OperandError(f"segment_reduce: x must be a vector or a matrix, not {x.dim()}-D")
     device, shape = x.device, (rows, *x.shape[1:])
     row, col = entries.axes(rows, x.size(0), device)
-    weight_dtype = x.dtype
-    if weights is not None:
-        if weights.shape != (row.nnz,) or weights.device != device:
-            raise OperandError(
-                f"segment_reduce: {row.nnz} entries on {device} cannot take weights of shape "
-                f"{tuple(weights.shape)} on {weights.device}"
-            )
-        weights, weight_dtype = weights.contiguous(), weights.dtype
+    weights = checked_weights("segment_reduce", weights, row)
+    weight_dtype = (x if weights is None else weights).dtype
     outputs = [x.new_empty(shape, dtype=dtype) for dtype in dtypes]
     if 0 not in shape:
         acc = accumulation_dtype(x.dtype, weight_dtype)

@@ -1,8 +1,9 @@
 """The "sparse_dispatch" backend of torch.compile.
 
 Dynamo traces each sparse tensor, native or wrapped, as a SparseTensor (`dynamo/`). The graph is then given
-plain tensors in place of its sparse inputs and outputs (`boundary`), AOTAutograd traces it through the
-rules down to the primitives, and Inductor compiles it with our passes.
+plain tensors in place of its sparse inputs and outputs (`boundary`) and taps for its embedding tables
+(`tables`). AOTAutograd traces it through the rules down to the primitives, and Inductor compiles it with our
+passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from sparse_dispatch._backend import boundary
+from sparse_dispatch._backend import boundary, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks, inductor
 from sparse_dispatch.lowering.kernels.build import has_compiler
 from sparse_dispatch.lowering.torch_internals import with_torch_function
@@ -26,10 +27,11 @@ class _Backend:
             return inductor.compile_dense(graph, inputs, mode, options)
         with with_torch_function():
             graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
-            flat_inputs, adapt = boundary.flatten(graph, inputs)
+            inputs, add_tokens = tables.tap(graph, inputs)
+            inputs, adapt = boundary.flatten(graph, inputs)
             if graphs.runs_on_cpu(graph) and not has_compiler():
-                return adapt(inductor.compile_without_kernels(graph, flat_inputs))
-            return adapt(inductor.compile_sparse(graph, flat_inputs, mode, options))
+                return add_tokens(adapt(inductor.compile_without_kernels(graph, inputs)))
+            return add_tokens(adapt(inductor.compile_sparse(graph, inputs, mode, options)))
 
 
 backend = _Backend()

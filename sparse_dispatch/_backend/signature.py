@@ -46,7 +46,8 @@ class Signature(NamedTuple):
             )
             indices = 2, (row.dtype, col.dtype), False
         with without_torch_function():
-            return Signature(type(x), x.layout, x.dtype, x.device, x.requires_grad, x.dim(), *indices)
+            layout = x._pattern.layout if isinstance(x, SparseTensor) else x.layout
+            return Signature(type(x), layout, x.dtype, x.device, x.requires_grad, x.dim(), *indices)
 
     def empty_parts(self, shape: Sequence[int], nnz: int) -> list[Tensor]:
         """Values, then indices."""

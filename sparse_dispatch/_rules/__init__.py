@@ -2,6 +2,7 @@
 
 from sparse_dispatch._rules import (  # noqa: F401
     accessors,
+    accumulation,
     arithmetic,
     conversions,
     copies,

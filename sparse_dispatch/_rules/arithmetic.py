@@ -10,6 +10,8 @@ from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._checks import broadcast_shape, same_device, same_shape
 from sparse_dispatch._entries import coalesced, from_entries, sample, to_dense
 from sparse_dispatch._registry import implements
+from sparse_dispatch._rules import accumulation
+from sparse_dispatch._table_gradient import tensor_of
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 
@@ -81,9 +83,17 @@ def add(input: Any, other: Any, *, alpha: Any = 1, name: str = "add") -> Any:
     if not (_is_scalar(input) or _is_scalar(other)):
         _result_shape(name, input, other)
     if isinstance(input, SparseTensor) and isinstance(other, SparseTensor):
+        if total := accumulation.pending_sum(input, other, alpha):
+            return tensor_of(total)
         return _sparse_sum(input, other, alpha) if _alike(input, other) else NotImplemented
     if isinstance(other, int | float) and other == 0:  # as the builtin sum() starts
         return from_values(input._pattern, values_of(input) + other)
+    if accumulation.fits(input, other, alpha):
+        return accumulation.add_to_dense(input.to(torch.result_type(input, other)), other, alpha, False)
+    if accumulation.fits(other, input, alpha):
+        dense = other.to(torch.result_type(input, other))
+        if alpha in (1, -1):  # scaling by anything else would round once more
+            return accumulation.add_to_dense(dense if alpha == 1 else -dense, input, 1, False)
     left, right = (to_dense(x) if isinstance(x, SparseTensor) else x for x in (input, other))
     return torch.add(left, right, alpha=alpha)
 

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
+from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
 from sparse_dispatch._inplace import overwrite
+from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._table_gradient import are_alike_and_pending, hold, pending_of, tensor_of
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import without_torch_function
@@ -16,7 +18,9 @@ from sparse_dispatch.lowering.torch_internals import without_torch_function
 
 @implements("detach", "data.__get__")
 def detach(a: SparseTensor) -> SparseTensor:
-    return SparseTensor._holding(a._contents)
+    alias = tensor_of(pending) if (pending := pending_of(a)) else SparseTensor._holding(a._contents)
+    alias._contents = a._contents
+    return alias
 
 
 @implements("detach", "alias", table=RULES_BELOW_AUTOGRAD)
@@ -60,6 +64,8 @@ def backward(a: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
 
 @implements("clone")
 def clone(input: SparseTensor, memory_format: Any = None) -> SparseTensor:
+    if (pending := pending_of(input)) and not tracks_gradient(input):
+        return tensor_of(pending)
     return from_values(input._pattern, values_of(input).clone())
 
 
@@ -68,6 +74,8 @@ implements("contiguous")(lambda a, memory_format=None: a)
 
 @implements("copy_")
 def copy_(target: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
+    if (pending := pending_of(other)) and are_alike_and_pending(target, other):
+        return hold(target, pending)
     return overwrite("copy_", target, other)
 
 
@@ -83,7 +91,13 @@ def deepcopy(a: SparseTensor, memo: dict[int, Any]) -> Tensor:
 
 @implements("zero_")
 def zero_(a: SparseTensor) -> Tensor:
-    return overwrite("zero_", a, zeros_like(a))
+    """Drops the entries, as on a native tensor: a zeroed gradient touches no row."""
+    if pending := pending_of(a):
+        return hold(a, pending.emptied())
+    pattern = a._pattern
+    nowhere = [pattern.indices[0].new_empty(0, dtype=torch.int64)] * len(pattern.shape)
+    empty = from_values(Pattern.from_sorted(pattern.layout, pattern.shape, nowhere), values_of(a)[:0])
+    return overwrite("zero_", a, empty)
 
 
 @implements("zeros_like", "empty_like")
@@ -111,7 +125,14 @@ for _name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
 @implements("new_empty_strided", table=RULES_BELOW_AUTOGRAD)
 def gradient_buffer(a: SparseTensor, size: list[int], stride: list[int], **_: Any) -> Any:
     """Autograd makes a leaf's first gradient with this, then copy_."""
-    return zeros_like(a)
+    return tensor_of(pending.emptied()) if (pending := pending_of(a)) else zeros_like(a)
+
+
+@implements("full_like")
+def full_like(input: SparseTensor, fill_value: Any, *, memory_format: Any = None, **options: Any) -> Any:
+    if isinstance(fill_value, Tensor) or fill_value != 0:
+        return input._stored.new_full(input.shape, fill_value, **options)
+    return zeros_like(input, **options)
 
 
 @implements("ones_like")

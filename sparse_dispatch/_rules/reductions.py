@@ -69,6 +69,18 @@ def sparse_sum(input: SparseTensor, dim: Dims = None, *, dtype: Any = None) -> T
     return _wide_sum(input, _reduced_dims("sum", input, dim), False, dtype, stay_sparse=True).to(dtype)
 
 
+@implements("linalg_vector_norm")
+def vector_norm(
+    x: SparseTensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    if dim is not None or keepdim:
+        return NotImplemented
+    values = values_of(coalesced(x)).flatten()
+    if values.numel() < x.numel():
+        values = torch.cat([values, values.new_zeros(1)])
+    return torch.linalg.vector_norm(values, ord, dtype=dtype)
+
+
 @implements("mean")
 def mean(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     dtype, dims = dtype or input.dtype, _reduced_dims("mean", input, dim)

@@ -9,12 +9,22 @@ from sparse_dispatch.lowering.kernels.build import CPP_TYPES, instruction_set
 
 # AVX2 has 16 vector registers, and a tile must leave some for the weight and the epilogue.
 MOST_VECTORS = 8
+BLOCK = 2048  # see Note [Long rows]
 
 
 @functools.lru_cache(maxsize=1024)
 def lanes_for(width: int, acc: torch.dtype) -> int:
     """The widest vector that fits in a row."""
     return min(instruction_set()[0] // acc.itemsize, 1 << (width.bit_length() - 1))
+
+
+@functools.lru_cache(maxsize=1024)
+def tile_for(width: int, acc: torch.dtype) -> tuple[int, int]:
+    """Lanes and vectors of the fewest equal tiles that cover a row; see Note [Tiles]."""
+    lanes = lanes_for(width, acc)
+    vectors = -(-width // lanes)
+    tiles = -(-vectors // MOST_VECTORS)
+    return lanes, -(-vectors // tiles)
 
 
 def declarations(**members: torch.dtype | int | None) -> str:

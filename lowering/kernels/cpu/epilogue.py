@@ -1,4 +1,4 @@
-"""An epilogue as C++."""
+"""An epilogue, or an update of rows, as C++."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 
 from sparse_dispatch.lowering.epilogue import Argument, Epilogue
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES
+from sparse_dispatch.lowering.updates import needs_whole_rows
 
 
 class Operand(NamedTuple):
@@ -49,6 +50,60 @@ def epilogue_struct(epilogue: Epilogue, operands: Sequence[Operand], outputs: Se
             "}",
             "SD_INLINE void operator()(V acc, int64_t row, int64_t column, int64_t width) const {",
             *body,
+            "}};",
+        ]
+    )
+
+
+def _over_the_row(body: Sequence[str]) -> list[str]:
+    return [
+        "sd::for_each_vector<Acc, kLanes>(begin, end, [&](int64_t column, auto zeros) SD_INLINE_LAMBDA {",
+        "using V = decltype(zeros); constexpr int N = sizeof(V) / sizeof(Acc);",
+        *body,
+        "});",
+    ]
+
+
+def rule_struct(program: Epilogue, tables: Sequence[Operand], scalars: int, stochastic: bool) -> str:
+    """Its fields are each table's address and row stride, the scalars, the seed and the width."""
+    fields, prefetches, before, stores = [], [], [], []
+    body = ["const V acc = sd::load<Acc, N>(g + column);"]
+    body += [f"const V s{i} = sd::splat<V>(Acc(scalar{i}));" for i in range(scalars)]
+    for i, ((dtype, varies_in_row), result) in enumerate(zip(tables, program.results, strict=True)):
+        row = f"table{i} + row * stride{i}"
+        fields.append(f"{CPP_TYPES[dtype]}* table{i}; int64_t stride{i};")
+        prefetches.append(f"sd::prefetch_for_writing({row}, {'columns' if varies_in_row else 1});")
+        if stochastic and i == 0:
+            floats = f"__builtin_convertvector({result}, sd::Vec<float, N>)"
+            result = f"sd::round_stochastically<{CPP_TYPES[dtype]}, N>({floats}, seed, row * width + column)"
+        if varies_in_row:
+            body.append(f"const V x{i} = sd::load<Acc, N>({row} + column);")
+            stores.append(f"sd::store({row} + column, {result});")
+        else:
+            before.append(f"const Acc old{i} = sd::load_one<Acc>({row});")
+            body.append(f"const V x{i} = sd::splat<V>(old{i});")
+            stores.append(f"sd::store({row}, sd::Vec<Acc, 1>{{{result}[0]}});")
+    for i, (operation, arguments) in enumerate(program.steps):
+        if operation == "row_mean":  # takes a pass of its own over the row
+            add = f"total{i} += sd::sum_lanes<Acc, N>({arguments[0]});"
+            before += [f"Acc total{i} = 0;", *_over_the_row([*body, add])]
+            body.append(f"const V t{i} = sd::splat<V>(total{i} / Acc(width));")
+        else:
+            body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(_expression, arguments))});")
+    return "\n".join(
+        [
+            "struct Rule {",
+            f"static constexpr bool kNeedsWholeRows = {needs_whole_rows(program):d};",
+            *fields,
+            *(f"double scalar{i};" for i in range(scalars)),
+            "int64_t seed, width;",
+            "SD_INLINE void prefetch(int64_t row, int64_t columns) const {",
+            *prefetches,
+            "}",
+            "template <class G>",
+            "SD_INLINE void operator()(const G* g, int64_t row, int64_t begin, int64_t end) const {",
+            *before,
+            *_over_the_row([*body, *stores]),
             "}};",
         ]
     )

@@ -11,24 +11,13 @@ from sparse_dispatch.lowering.epilogue import Epilogue
 from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import (
-    MOST_VECTORS,
+    BLOCK,
     address_of,
     declarations,
     dtype_of,
-    lanes_for,
+    tile_for,
 )
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
-
-BLOCK = 2048  # see Note [Long rows]
-
-
-@functools.lru_cache(maxsize=1024)
-def _tile(width: int, acc: torch.dtype) -> tuple[int, int]:
-    """Lanes and vectors of the fewest equal tiles that cover a row; see Note [Tiles]."""
-    lanes = lanes_for(width, acc)
-    vectors = -(-width // lanes)
-    tiles = -(-vectors // MOST_VECTORS)
-    return lanes, -(-vectors // tiles)
 
 
 @functools.cache
@@ -63,7 +52,7 @@ def segment_reduce(
     kernel = _kernel(
         tuple(map(dtype_of, inputs)),
         acc,
-        _tile(width, acc),
+        tile_for(width, acc),
         epilogue,
         tuple(Operand(t.dtype, t.stride(1) == 1) for t in operands),
         tuple([t.dtype for t in outputs]),

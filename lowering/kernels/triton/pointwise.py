@@ -42,6 +42,7 @@ EXPRESSIONS = {
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
     "expm1": "expm1({0})",
     "tanh": "tanh({0})",
+    "row_mean": "tl.sum(tl.where(mask, {0}, 0.0), 1, keep_dims=True) / width",  # in updates only
 }
 
 
@@ -49,27 +50,34 @@ def _expression(argument: Argument) -> str:
     return argument if isinstance(argument, str) else f"tl.full(acc.shape, float('{argument}'), acc.dtype)"
 
 
-def epilogue_source(epilogue: Epilogue, varies_in_row: tuple[bool, ...]) -> str:
-    body = []
-    for i, varies in enumerate(varies_in_row):
-        address = f"operands[{i}] + row * strides[{i}] + column * {varies:d}"
-        body.append(f"x{i} = tl.load({address}, mask, other=0).to(acc.dtype)")
-    for i, (operation, arguments) in enumerate(epilogue.steps):
-        body.append(f"t{i} = {EXPRESSIONS[operation].format(*map(_expression, arguments))}")
-    for i, result in enumerate(epilogue.results):
-        body.append(
-            f"tl.store(outputs[{i}] + row * width + column, {result}.to(outputs[{i}].dtype.element_ty), mask)"
-        )
-    return "\n    ".join(["(acc, row, column, mask, width, operands, strides, outputs):", *body]) + "\n"
+def steps_source(epilogue: Epilogue) -> list[str]:
+    return [
+        f"t{i} = {EXPRESSIONS[operation].format(*map(_expression, arguments))}"
+        for i, (operation, arguments) in enumerate(epilogue.steps)
+    ]
 
 
-@functools.cache
-def epilogue_function(epilogue: Epilogue, varies_in_row: tuple[bool, ...]) -> Any:
-    source = epilogue_source(epilogue, varies_in_row)
+def jit_from_body(body: list[str], **helpers: Any) -> Any:
+    """An EPILOGUE for the kernel of segment_reduce."""
+    source = "\n    ".join(["(acc, row, column, mask, width, operands, strides, outputs):", *body]) + "\n"
     name = f"epilogue_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     source, filename = f"def {name}{source}", f"<{name}>"
     # Triton compiles a function from its source, which it reads through linecache.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "tanh": tanh}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "tanh": tanh, **helpers}
     exec(compile(source, filename, "exec"), scope)
     return triton.jit(scope[name])
+
+
+@functools.cache
+def epilogue_function(epilogue: Epilogue, varies_in_row: tuple[bool, ...]) -> Any:
+    body = []
+    for i, varies in enumerate(varies_in_row):
+        address = f"operands[{i}] + row * strides[{i}] + column * {varies:d}"
+        body.append(f"x{i} = tl.load({address}, mask, other=0).to(acc.dtype)")
+    body += steps_source(epilogue)
+    for i, result in enumerate(epilogue.results):
+        body.append(
+            f"tl.store(outputs[{i}] + row * width + column, {result}.to(outputs[{i}].dtype.element_ty), mask)"
+        )
+    return jit_from_body(body)

@@ -6,7 +6,7 @@ the row then adds its pieces. There are no atomics, so results are the same on e
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -112,6 +112,42 @@ def _schedule(row: Axis) -> _Schedule:
     return _Schedule(pieces.to(dtype), rows[longest_first].to(dtype))
 
 
+def sum_segments(
+    row: Axis,
+    col: Axis,
+    weights: Tensor | None,
+    x: Tensor,
+    acc: torch.dtype,
+    epilogue: Any,
+    arguments: tuple[Any, Any, Any],
+    whole_rows: bool = False,
+) -> None:
+    """Hands the sums to a Triton function, with `arguments` as its operands, strides and outputs."""
+    schedule, width = row.derive("schedule", row, lambda: _schedule(row)), x.size(1)
+    columns = triton.next_power_of_2(width if whole_rows else min(width, _MOST_COLUMNS))
+    rows = min(max(_TILE_ELEMENTS // columns, 1), _MOST_ROWS)
+    product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0))
+
+    def sum_spans(spans: Tensor, partials: Tensor | None, then: Any, arguments: tuple[Any, Any, Any]) -> None:
+        launch(
+            segment_reduce_kernel,
+            x.device,
+            triton.cdiv(len(spans), rows) * triton.cdiv(width, columns),
+            *(spans, len(spans), *product, partials, width, *arguments),
+            EPILOGUE=then,
+            ACC=ACCUMULATORS[acc],
+            ROWS=rows,
+            COLUMNS=columns,
+            UNROLL=_UNROLL,
+        )
+
+    partials = None
+    if len(schedule.pieces):
+        partials = x.new_empty((len(schedule.pieces), width), dtype=acc)
+        sum_spans(schedule.pieces, None, epilogue_function(IDENTITY, ()), ((), (), (partials,)))
+    sum_spans(schedule.rows, partials, epilogue, arguments)
+
+
 def segment_reduce(
     row: Axis,
     col: Axis,
@@ -122,33 +158,6 @@ def segment_reduce(
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
-    schedule, width = row.derive("schedule", row, lambda: _schedule(row)), x.size(1)
-    columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
-    rows = min(_TILE_ELEMENTS // columns, _MOST_ROWS)
-    product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0))
-
-    def sum_spans(
-        spans: Tensor,
-        partials: Tensor | None,
-        then: Epilogue,
-        inputs: Sequence[Tensor],
-        into: Sequence[Tensor],
-    ) -> None:
-        launch(
-            segment_reduce_kernel,
-            x.device,
-            triton.cdiv(len(spans), rows) * triton.cdiv(width, columns),
-            *(spans, len(spans), *product, partials, width),
-            *(tuple(inputs), tuple(t.stride(0) for t in inputs), tuple(into)),
-            EPILOGUE=epilogue_function(then, tuple(t.stride(1) == 1 for t in inputs)),
-            ACC=ACCUMULATORS[acc],
-            ROWS=rows,
-            COLUMNS=columns,
-            UNROLL=_UNROLL,
-        )
-
-    partials = None
-    if len(schedule.pieces):
-        partials = x.new_empty((len(schedule.pieces), width), dtype=acc)
-        sum_spans(schedule.pieces, None, IDENTITY, (), (partials,))
-    sum_spans(schedule.rows, partials, epilogue, operands, outputs)
+    function = epilogue_function(epilogue, tuple(t.stride(1) == 1 for t in operands))
+    strides = tuple(t.stride(0) for t in operands)
+    sum_segments(row, col, weights, x, acc, function, (tuple(operands), strides, tuple(outputs)))

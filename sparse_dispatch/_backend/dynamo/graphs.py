@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.source import AttrSource
+from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
+from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch._fallback import Fallback
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import leaves
 
-_MAKERS = (sparsify, *CONSTRUCTORS.values())
+_MAKERS = (sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
 
 def sparse_example(node: object) -> SparseTensor | None:
@@ -25,16 +27,16 @@ def is_sparse_work(node: Node) -> bool:
     return node.target in _MAKERS or any(sparse_example(n) is not None for n in node.all_input_nodes)
 
 
-def _all_nodes(module: GraphModule) -> Iterator[Node]:
+def all_nodes(module: GraphModule) -> Iterator[Node]:
     return (node for m in module.modules() if isinstance(m, GraphModule) for node in m.graph.nodes)
 
 
 def has_sparse_work(module: GraphModule) -> bool:
-    return any(map(is_sparse_work, _all_nodes(module)))
+    return any(map(is_sparse_work, all_nodes(module)))
 
 
 def fallbacks_in(module: GraphModule) -> set[Fallback]:
-    return {fallback for node in _all_nodes(module) for fallback in node.meta.get("sparse_fallbacks", ())}
+    return {fallback for node in all_nodes(module) for fallback in node.meta.get("sparse_fallbacks", ())}
 
 
 def is_native(node: Node) -> bool:
@@ -56,6 +58,48 @@ def add_part(placeholder: Node, number: int, example: Tensor) -> Node:
     part.meta["example_value"] = example
     part._dynamo_source = AttrSource(placeholder._dynamo_source, f"part{number}")  # type: ignore[attr-defined]
     return part
+
+
+def may_require_grad(node: Node) -> bool:
+    examples = leaves(node.meta.get("example_value"))
+    return any(isinstance(x, Tensor) and x.requires_grad for x in examples)
+
+
+def fake_like(x: Tensor) -> Tensor:
+    fake: Tensor = TracingContext.get().fake_mode.from_tensor(x, static_shapes=True)  # type: ignore[union-attr]
+    return fake
+
+
+def checkpointed_region(node: Node) -> GraphModule | None:
+    if getattr(node.target, "__name__", None) != "tag_activation_checkpoint":
+        return None
+    region: GraphModule = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr, arg-type]
+    return region
+
+
+def region_inputs(call: Node, argument: Node) -> list[Node]:
+    """What an argument is called inside a checkpointed region; nothing for any other call."""
+    region = checkpointed_region(call)
+    inner = [] if region is None else region.graph.find_nodes(op="placeholder")
+    return [
+        placeholder for placeholder, given in zip(inner, call.args[1:], strict=False) if given is argument
+    ]
+
+
+def add_region_input(call: Node, argument: Node) -> Node:
+    region = checkpointed_region(call)
+    assert region is not None
+    with region.graph.inserting_after(region.graph.find_nodes(op="placeholder")[-1]):
+        placeholder = region.graph.placeholder(argument.name)
+    placeholder.meta["example_value"] = argument.meta["example_value"]
+    call.args = (*call.args, argument)
+    return placeholder
+
+
+def recompile(module: GraphModule) -> None:
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            part.recompile()
 
 
 def node_for_size(graph: Graph, size: Any) -> Node | int:

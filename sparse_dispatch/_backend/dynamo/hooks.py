@@ -13,15 +13,19 @@ from torch._dynamo.variables.tensor import TensorVariable
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
 from sparse_dispatch._backend.dynamo import graphs, inputs, variables
+from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
+from sparse_dispatch._embeddings.table import Table
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._native import why_unsupported
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.torch_internals import is_traced
 
 # What is replaced, and the parameters that it must start with.
 _HOOK_POINTS = {
     "VariableBuilder._wrap": ["self", "value"],
     "VariableBuilder.wrap_symint": ["self", "value", "dynamism"],
     "get_fake_value": ["node", "tx"],
+    "infer_subclass_type": ["value"],
     "construct_tensor_variable": ["target_cls", "tx", "proxy", "example_value", "subclass_type", "options"],
 }
 
@@ -43,6 +47,15 @@ def _compiles_with(tx: Any, backend: object) -> bool:
             compiler, "compiler_fn", None
         )
     return compiler is backend
+
+
+def _is_sparse_lookup(node: Any) -> bool:
+    if node.op != "call_function" or not any(node.target is stock for stock in LOOKUPS):
+        return False
+    table, sparse = table_and_flag(LOOKUPS[node.target], node.args, node.kwargs)
+    example = getattr(table, "meta", {}).get("example_value")
+    is_plain = isinstance(example, torch.Tensor) and is_traced(example)
+    return sparse is True and is_plain and example.is_floating_point()
 
 
 def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -75,15 +88,21 @@ def install(backend: object) -> bool:
         elif (
             type(value) in (torch.Tensor, torch.nn.Parameter, SparseTensor)
             and _compiles_with(self.tx, backend)
-            and is_sparse(value)
+            and (isinstance(value, SparseTensor) or is_sparse(value))
             and not why_unsupported(value)
         ):
             return inputs.input_variable(self, value)
         return original(self, value)
 
-    # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling.
+    @_replace(builder, "infer_subclass_type")
+    def infer_subclass_type(original: Any, value: Any) -> Any:
+        return None if type(value) is Table else original(value)  # lookups are found in the graph instead
+
+    # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
     @_replace(builder, "get_fake_value")
     def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_sparse_lookup(node) and _compiles_with(tx, backend):
+            variables.retarget(node, LOOKUPS[node.target])
         run = functools.partial(original, node, tx, *args, **kwargs)
         return variables.run_sparse_node(node, tx, run) if graphs.is_sparse_work(node) else run()
 

@@ -11,13 +11,14 @@ from torch.fx import Graph, GraphModule
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.parts import assemble_input, disassemble
+from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.passes import run_post_grad_passes
 from sparse_dispatch.lowering.sources import package_digest
 from sparse_dispatch.lowering.torch_internals import leaves
 
 Compiled = Callable[..., Any]
 
-_IN_GRAPH_FUNCTIONS = (assemble_input, disassemble, sparsify, *CONSTRUCTORS.values())
+_IN_GRAPH_FUNCTIONS = (assemble_input, disassemble, sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
 
 class _PostGradPass(CustomGraphPass):

@@ -35,6 +35,14 @@ def run_sparse_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
     return result
 
 
+def retarget(node: Node, target: Callable[..., Any]) -> None:
+    """The graph keeps its nodes in a table by target."""
+    table = node.graph._find_nodes_lookup_table
+    table.remove(node)
+    node.target = target
+    table.insert(node)
+
+
 def call_in_graph(tx: Any, function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
     arguments, keywords = proxy_args_kwargs(args, kwargs)
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", function, (name, *arguments), keywords))

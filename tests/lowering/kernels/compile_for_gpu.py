@@ -10,9 +10,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparse_dispatch.lowering import epilogue
-from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
+from sparse_dispatch.lowering.dtypes import FLOATS, HALF, accumulation_dtype
 from sparse_dispatch.lowering.kernels import triton as kernels
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.updates import Terms, Update, row_mean
 
 
 class Driver:
@@ -51,6 +52,11 @@ def program_of(names):
     return epilogue.parse("; ".join([*steps, "return " + ", ".join(f"t{i}" for i in range(len(names)))]))
 
 
+def adaptive(g, table, by_element, by_row, rate):
+    by_element, by_row = by_element.maximum(g), by_row + row_mean(g * g)
+    return table - by_element * rate / by_row.sqrt(), by_element, by_row
+
+
 def main():
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
@@ -63,6 +69,10 @@ def main():
             x, out, weights = (torch.ones(shape, dtype=dtype) for shape in [(5, width), (2, width), (400,)])
             kernels.segment_reduce(row, col, weights, x, acc, epilogue.IDENTITY, (), [out])
             kernels.sampled_dot(row, col, out, x, acc, weights)
+            kernels.segment_argmax(row, col, weights, x, 1, acc, out.long())
+            terms = Terms(row.ids.long(), col.ids.long(), weights, x)
+            tables, seed = [out, out.to(acc), out[:, 0].to(acc)], 1 if dtype in HALF else None
+            kernels.update_rows(adaptive, [Update(terms, tables, [0.1], seed)], acc)
         operands = x[0].expand(2, -1), torch.ones(2, 1, dtype=torch.bool).expand(2, width)
         for names in (
             ["le", "add", "relu", "where", "maximum", "div", "to_float16", "to_bfloat16"],

@@ -84,5 +84,9 @@ def test_triton_kernels_compile_for_sm_90_without_spills():
         TRITON_INTERPRET=None,
     )
     kernels = [line.split() for line in output.splitlines()]
-    assert {name for name, _, _ in kernels} == {"segment_reduce_kernel", "sampled_dot_kernel"}
+    assert {name for name, _, _ in kernels} == {
+        "segment_reduce_kernel",
+        "sampled_dot_kernel",
+        "segment_argmax_kernel",
+    }
     assert [kernel for kernel in kernels if kernel[2] != "0"] == []

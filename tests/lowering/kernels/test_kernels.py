@@ -10,6 +10,7 @@ from sparse_dispatch.lowering import epilogue
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.updates import Terms, Update, row_mean
 from support import close, every_float
 
 COLUMNS = 11
@@ -161,3 +162,77 @@ def test_cpu_results_do_not_depend_on_the_thread_count():
         results[0],
         torch.zeros(3000, 500).double().index_put(entries[:2], weights.double(), True) @ x.double(),
     )
+
+
+@every_float
+@pytest.mark.parametrize(("width", "sign"), [(1, 1), (19, -1)])
+def test_segment_argmax(target, dtype, width, sign):
+    row, col = axes([3, 0, 1, 40, 0], target.device, shuffled=True)
+    weights, x = (
+        torch.randint(-3, 4, s, device=target.device).to(dtype) for s in [(row.nnz,), (COLUMNS, width)]
+    )
+    x[4, -1] = torch.nan
+    terms = (sign * weights[:, None].double() * x[col.ids]).cpu()
+    members = [(row.ids.cpu() == i).nonzero().flatten() for i in range(row.size)]
+    expected = [k[terms[k].argmax(0)].tolist() if len(k) else [row.nnz] * width for k in members]
+    for kernels in (target.kernels, reference):
+        output = x.new_empty((row.size, width), dtype=torch.int64)
+        kernels.segment_argmax(row, col, weights, x, sign, accumulation_dtype(dtype), output)
+        assert output.tolist() == expected
+
+
+def every_operation(g, table, by_element, by_row, rate):
+    by_row = by_row + row_mean(g * g)
+    return table - g * rate / by_row.sqrt(), by_element.maximum(g), by_row
+
+
+@every_float
+@pytest.mark.parametrize(("width", "grouped"), [(1, True), (23, True), (150, True), (23, False)])
+def test_update_rows(target, dtype, width, grouped):
+    def random(*shape):
+        return torch.randn(shape, device=target.device).to(dtype)
+
+    row, col = axes([3, 0, target.long_row, 1, 0], target.device, shuffled=True)
+    terms, acc = Terms(None, None, None, random(5, width)), accumulation_dtype(dtype)
+    g = terms.x.double()
+    if grouped:
+        terms = Terms(row.ids.long(), col.ids.long(), random(row.nnz), random(COLUMNS, width))
+        g = g.zero_().index_add_(0, terms.ids, terms.weights.double()[:, None] * terms.x[terms.sources])
+    tables = random(5, width + 1)[:, 1:], random(5, width).to(acc), random(5).abs().to(acc) + 1
+    before = [t.double().reshape(5, -1).clone() for t in tables]
+    expected = every_operation(g, *before, 0.5)
+    for kernels in (target.kernels, reference):
+        copies = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).copy_(t) for t in tables
+        ]
+        kernels.update_rows(every_operation, [Update(terms, copies, [0.5])], acc)
+        for table, new, old in zip(copies, expected, before, strict=True):
+            close(table.reshape(5, -1), new.where(g.any(1, keepdim=True), old))
+
+
+def assign(g, table):
+    return (g,)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "gap"),
+    [(torch.bfloat16, -1, -(2**-7)), (torch.float16, 2, 2**-9), (torch.float16, 2**-22, 2**-24)],
+)
+def test_stochastic_rounding(target, dtype, low, gap):
+    g = torch.full((40, 103), low + 0.3 * gap, device=target.device)
+    g[0, :4] = special = torch.tensor([torch.inf, -torch.inf, torch.nan, low])
+    for kernels in (target.kernels, reference):
+        table = torch.zeros_like(g, dtype=dtype)
+        kernels.update_rows(assign, [Update(Terms(None, None, None, g), [table], [], 7)], torch.float32)
+        steps = (table[1:].double() - low) / gap
+        assert steps.unique().tolist() == [0, 1] and abs(steps.mean() - 0.3) < 0.03
+        torch.testing.assert_close(table[0, :4].cpu().float(), special, rtol=0, atol=0, equal_nan=True)
+
+
+def test_update_rows_checks_every_table_first(target):
+    tables, x = torch.zeros(2, 3, 4, device=target.device), torch.ones(2, 4, device=target.device)
+    ids = torch.tensor([[0, 1], [2, 3]], device=target.device)
+    updates = [Update(Terms(i, None, None, x), [table], []) for i, table in zip(ids, tables, strict=True)]
+    with pytest.raises(IndexError, match="id 3 is out of range for a table of 3 rows"):
+        target.kernels.update_rows(assign, updates, torch.float32)
+    assert not tables.any()

@@ -1,41 +1,17 @@
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from sparse_dispatch.lowering import passes
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
 from support import agree_compiled, close, compiled, dense64, sparse
 
 A = torch.tensor([[0, 1.5, 0, -1], [0, 0, 0, 0], [2, 0, 0.5, 0], [0, -3, 1, 1]]).to_sparse_csr()
 
 
-def listing(graph):
-    lines = [
-        re.sub(r";  .*|torch\.(ops\.)?|\.default", "", line.strip())
-        for line in graph.python_code("self").src.splitlines()
-    ]
-    return "\n".join(line for line in lines if line and not line.startswith("def "))
-
-
 @pytest.fixture
-def graphs(monkeypatch, fresh_compiler):
-    """Each graph before and after the pass: the forward graph, then the backward graph."""
-    seen = []
-
-    def recording(graph):
-        before = listing(graph)
-        fuse_epilogues(graph)
-        seen.append((before, listing(graph)))
-
-    monkeypatch.setattr(passes, "POST_GRAD_PASSES", (recording,))
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield seen
+def graphs(record_pass):
+    return record_pass(fuse_epilogues)
 
 
 def check(function, *shapes):

@@ -1,0 +1,63 @@
+"""Operators that check the ids of an embedding lookup. They return int64 copies, for a gradient to keep."""
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import checked_offsets
+from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.primitives.library import define
+
+
+def _checked_ids(ids: Tensor, rows: int, name: str) -> Tensor:
+    if (copy := copy_if_valid(ids, rows, torch.int64)) is not None:
+        return copy
+    position = int(((ids < 0) | (ids.long() >= rows)).nonzero()[0])
+    raise IndexRangeError(
+        f"{name}: id {int(ids[position])} (at position {position}) is out of range for a table of {rows} rows"
+    )
+
+
+def _like(ids: Tensor) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=torch.int64)
+
+
+checked_ids = define(
+    "checked_ids(Tensor ids, SymInt rows, str name) -> Tensor", _checked_ids, lambda ids, *_: _like(ids)
+)
+
+
+def _bag_offsets(offsets: Tensor, nnz: int) -> Tensor:
+    closed = torch.cat([offsets.long(), offsets.new_full((1,), nnz, dtype=torch.int64)])
+    if offsets.numel() and int(offsets[-1]) > nnz:
+        raise PatternError(f"embedding_bag: the last offset, {int(offsets[-1])}, is past the {nnz} ids")
+    try:
+        return checked_offsets(closed, offsets.numel(), nnz, "bag", torch.int64)
+    except PatternError as error:
+        raise PatternError(f"embedding_bag: {error}") from None
+
+
+# The start of each bag, and then the number of ids.
+bag_offsets = define(
+    "bag_offsets(Tensor offsets, SymInt nnz) -> Tensor",
+    _bag_offsets,
+    lambda offsets, nnz: offsets.new_empty(offsets.size(0) + 1, dtype=torch.int64),
+)
+
+
+# From what bag_offsets returned.
+bag_of_each = define(
+    "bag_of_each(Tensor offsets, SymInt nnz) -> Tensor",
+    lambda offsets, nnz: torch.repeat_interleave(offsets.diff(), output_size=nnz),
+    lambda offsets, nnz: offsets.new_empty(nnz),
+)
+
+
+def _occurrences(ids: Tensor) -> Tensor:
+    _, groups, counts = ids.unique(return_inverse=True, return_counts=True)
+    result: Tensor = counts[groups]
+    return result
+
+
+# How often each entry's id occurs.
+occurrences = define("occurrences(Tensor ids) -> Tensor", _occurrences, _like)

@@ -1,0 +1,117 @@
+"""scatter_add: dense[coordinates[k]] += alpha * weights[k] * x[sources[k]], touching no other element.
+
+The terms of one position are summed in float32 or wider, and rounded once.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.update_rows import update_rows
+from sparse_dispatch.lowering.updates import Terms, Update
+
+
+def _add(g: Any, dense: Any, alpha: Any) -> tuple[Any]:
+    return (dense + g * alpha,)
+
+
+def _flat_positions(coordinates: Sequence[Tensor], sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    if list(strides) == [1]:
+        return coordinates[0].long()  # update_rows checks these
+    total = torch.zeros_like(coordinates[0], dtype=torch.int64)
+    for dim, (ids, size, stride) in enumerate(zip(coordinates, sizes, strides, strict=True)):
+        if (checked := copy_if_valid(ids, size, torch.int64)) is None:
+            raise IndexRangeError(
+                f"scatter_add: an index is out of range for dimension {dim}, of size {size}"
+            )
+        total.add_(checked, alpha=stride)
+    return total
+
+
+def _in_place(
+    dense: Tensor,
+    coordinates: Sequence[Tensor],
+    sources: Tensor | None,
+    weights: Tensor | None,
+    x: Tensor,
+    alpha: Any,
+) -> None:
+    dims = len(coordinates)
+    sizes, width = dense.shape[:dims], math.prod(dense.shape[dims:])
+    if x.shape[1:] != dense.shape[dims:]:
+        raise OperandError(f"scatter_add: terms of shape {tuple(x.shape)} do not fit {tuple(dense.shape)}")
+    if dense.numel() and any(
+        n > 1 and step == 0 for n, step in zip(dense.shape, dense.stride(), strict=True)
+    ):
+        raise OperandError("add_: an expanded tensor cannot be written to; call clone() first")
+    x = x.reshape(x.size(0), width)
+    strides = [math.prod(sizes[dim + 1 :]) for dim in range(dims)]
+    terms = Terms(_flat_positions(coordinates, sizes, strides), sources, weights, x)
+    if dense.is_contiguous() and not dense.is_conj():
+        update_rows(_add, [Update(terms, [dense.detach().view(math.prod(sizes), width)], [alpha])])
+        return
+    # The touched rows are gathered, updated and put back.
+    distinct, groups = terms.ids.unique(return_inverse=True)  # type: ignore[union-attr]
+    if distinct.numel() and not 0 <= int(distinct[0]) <= int(distinct[-1]) < math.prod(sizes):
+        raise IndexRangeError(f"scatter_add: an index is out of range for the sizes {tuple(sizes)}")
+    where = torch.unravel_index(distinct, sizes)
+    touched = dense.detach()[where].contiguous()
+    update_rows(_add, [Update(terms._replace(ids=groups), [touched.view(len(distinct), width)], [alpha])])
+    dense.detach()[where] = touched
+
+
+def _on_copy(dense: Tensor, *rest: Any) -> Tensor:
+    result = dense.clone(memory_format=torch.contiguous_format)
+    _in_place(result, *rest)
+    return result
+
+
+_TERMS = "Tensor[] coordinates, Tensor? sources, Tensor? weights, Tensor x, Scalar alpha"
+
+OPERATOR = define(
+    f"scatter_add(Tensor dense, {_TERMS}) -> Tensor", _on_copy, lambda dense, *_: dense.new_empty(dense.shape)
+)
+
+# Not differentiable.
+IN_PLACE_OPERATOR = define(f"scatter_add_(Tensor(a!) dense, {_TERMS}) -> ()", _in_place, lambda *_: None)
+
+
+class _ScatterAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: Tensor, x: Tensor, alpha: Any, in_place: bool, *coordinates: Tensor) -> Any:
+        ctx.alpha, ctx.dtype = alpha, x.dtype
+        ctx.save_for_backward(*coordinates)
+        if not in_place:
+            return OPERATOR(dense, coordinates, None, None, x, alpha)
+        IN_PLACE_OPERATOR(dense, coordinates, None, None, x, alpha)
+        ctx.mark_dirty(dense)
+        return dense
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        coordinates, grad_x = ctx.saved_tensors, None
+        if ctx.needs_input_grad[1]:
+            grad_x = grad[coordinates].to(accumulation_dtype(grad.dtype)) * ctx.alpha.conjugate()
+            grad_x = grad_x if ctx.dtype.is_complex or not grad_x.is_complex() else grad_x.real
+        return grad, grad_x, None, None, *(None for _ in coordinates)
+
+
+def scatter_add(
+    dense: Tensor, coordinates: Sequence[Tensor], x: Tensor, alpha: Any = 1, in_place: bool = False
+) -> Tensor:
+    """Differentiable."""
+    result: Tensor = dense
+    if needs_autograd(dense, x):
+        result = _ScatterAdd.apply(dense, x, alpha, in_place, *coordinates)
+    elif in_place:
+        IN_PLACE_OPERATOR(dense, coordinates, None, None, x, alpha)
+    else:
+        result = OPERATOR(dense, coordinates, None, None, x, alpha)
+    return result

@@ -1,0 +1,1 @@
+"""Embedding lookups with sparse gradients."""

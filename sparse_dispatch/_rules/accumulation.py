@@ -1,0 +1,80 @@
+"""Adding a sparse tensor into a dense one, and gradients into each other. Only stored positions are touched."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
+from sparse_dispatch._checks import same_device, same_shape
+from sparse_dispatch._layout import is_sparse
+from sparse_dispatch._pattern import Pattern
+from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._table_gradient import Pending, are_alike_and_pending, concatenated, hold, pending_of
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.primitives import scatter_add
+from sparse_dispatch.lowering.torch_internals import is_traced
+
+
+def fits(dense: Any, a: Any, alpha: Any) -> bool:
+    """Whether dense + alpha * a has the shape and dtype of `dense`, which our kernels can add in."""
+    return (
+        isinstance(a, SparseTensor)
+        and isinstance(dense, Tensor)
+        and not (isinstance(dense, SparseTensor) or is_sparse(dense))
+        and isinstance(alpha, int | float | torch.SymFloat)
+        and same_shape(dense.shape, a.shape)
+        and dense.is_floating_point()
+        and a.is_floating_point()
+    )
+
+
+def add_to_dense(dense: Tensor, a: SparseTensor, alpha: Any, in_place: bool) -> Tensor:
+    same_device("add", dense, a)
+    pending = pending_of(a)
+    if pending is None or tracks_gradient(dense) or tracks_gradient(a):
+        return scatter_add.scatter_add(dense, a._pattern.coordinates(), values_of(a), alpha, in_place)
+    ids, *rest = concatenated(pending.parts)
+    operator = scatter_add.IN_PLACE_OPERATOR if in_place else scatter_add.OPERATOR
+    result = operator(dense, [ids], *rest, alpha)
+    return dense if in_place else result  # type: ignore[no-any-return]
+
+
+def pending_sum(a: Any, b: Any, alpha: Any) -> Pending | None:
+    """The sum of two gradients of a table that nobody has looked at; see Note [Pending gradients]."""
+    left, right = pending_of(a), pending_of(b)
+    if not (left and right and are_alike_and_pending(a, b)) or isinstance(alpha, Tensor) or alpha != 1:
+        return None
+    return Pending(left.rows, left.dtype, left.parts + right.parts)
+
+
+@implements("add_")
+def add_(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
+    if isinstance(alpha, Tensor) and not alpha.requires_grad and not is_traced(alpha):
+        alpha = alpha.item()  # a learning rate
+    if fits(input, other, alpha):
+        if input.is_leaf and tracks_gradient(input):
+            raise RuntimeError("add_: a leaf tensor that requires grad cannot be changed in place")
+        return add_to_dense(input, other, alpha, in_place=True)
+    if isinstance(input, SparseTensor) and (total := pending_sum(input, other, alpha)):
+        parts = tuple(part for part in total.parts if part.nnz)
+        # Merged, so that any number of micro-batches take no more room than their distinct rows.
+        return hold(input, dataclasses.replace(total, parts=parts) if len(parts) == 1 else total.merged())
+    return NotImplemented
+
+
+@implements("sub_", "subtract_")
+def sub_(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
+    return add_(input, other, alpha=-alpha)
+
+
+@implements("add_", table=RULES_BELOW_AUTOGRAD)
+def accumulate_gradient(grad: Tensor, new: Tensor, *, alpha: Any = 1) -> Tensor:
+    """Autograd adds a dense gradient in place even to a sparse one, which must then store everything."""
+    if not isinstance(grad, SparseTensor) or not isinstance(new, Tensor) or is_sparse(new):
+        return grad.add_(new, alpha=alpha)
+    total, pattern = torch.add(grad, new, alpha=alpha), grad._pattern
+    everything = total.new_ones(pattern.shape, dtype=torch.bool).nonzero().t().contiguous()
+    values = total.flatten(0, len(pattern.shape) - 1)
+    return grad.copy_(from_values(Pattern.coo(everything, pattern.shape, True), values))

@@ -1,0 +1,86 @@
+"""Adagrad, with a sum for each element or for each row."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from sparse_dispatch._layout import is_sparse
+from sparse_dispatch.lowering.updates import row_mean
+from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
+
+
+def _by_element(g: Any, p: Any, total: Any, scale: Any, lr: Any, decay: Any, eps: Any) -> tuple[Any, ...]:
+    g = g * scale + p * decay
+    total = total + g * g
+    return p - g * lr / (total.sqrt() + eps), total
+
+
+def _by_row(g: Any, p: Any, total: Any, scale: Any, lr: Any, decay: Any, eps: Any) -> tuple[Any, ...]:
+    g = g * scale + p * decay
+    total = total + row_mean(g * g)
+    return p - g * (lr / (total.sqrt() + eps)), total
+
+
+class Adagrad(FusedOptimizer):
+    """`torch.optim.Adagrad`, on the rows that have a gradient."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            torch.optim.Adagrad,
+            stochastic_rounding,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+            differentiable=differentiable,
+        )
+        # The twin makes its state at once, and expects to find it in a state dict.
+        for group in self.param_groups:
+            for p in group["params"]:
+                if not is_sparse(p):
+                    self.state[p] = {
+                        "step": torch.zeros((), device="cpu"),
+                        "sum": self._new_state(p, p, group),
+                    }
+
+    def share_memory(self) -> None:
+        """Moves the state to shared memory, for training in several processes at once."""
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
+    def _initial_value(self, group: Group) -> float:
+        return float(group["initial_accumulator_value"])
+
+    def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
+        lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
+        rule = _by_row if self._has_state_by_row(p) else _by_element
+        return Plan(rule, ("sum",), (lr, group["weight_decay"], group["eps"]))
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad that keeps one sum for each row, of the mean of the row's squared gradient.
+
+    A vector, or a sparse parameter, keeps one for each element.
+    """
+
+    def _has_state_by_row(self, p: Tensor) -> bool:
+        return p.dim() > 1 and not is_sparse(p)

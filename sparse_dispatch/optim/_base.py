@@ -1,0 +1,176 @@
+"""What the optimizers share: the step, float32 state, and state dicts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sparse_dispatch import _sparse_parameters
+from sparse_dispatch._layout import is_sparse
+from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import HALF, accumulation_dtype
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.memory import filled
+from sparse_dispatch.lowering.primitives.update_rows import update_rows
+from sparse_dispatch.lowering.torch_internals import never_compiled
+from sparse_dispatch.lowering.updates import Rule, Update
+from sparse_dispatch.optim._targets import Target
+
+Group = dict[str, Any]
+
+
+class Plan(NamedTuple):
+    """The rule is called as rule(g, p, *states, scale, *scalars), where scale * g is the true gradient."""
+
+    rule: Rule
+    states: Sequence[str]
+    scalars: Sequence[float]
+
+
+class FusedOptimizer(Optimizer):
+    # GradScaler then leaves unscaling to the step, which unlike `unscale_` accepts float16 gradients.
+    _step_supports_amp_scaling = True
+    _counts_steps: ClassVar[bool] = True
+
+    def __init__(self, params: Any, twin: type[Optimizer], stochastic_rounding: bool, **options: Any) -> None:
+        """`foreach` and `fused` choose among the twin's kernels, so they make no difference here."""
+        for name in ("differentiable", "capturable"):
+            if options.get(name):
+                raise NotImplementedError(f"{type(self).__name__}: {name}=True is not supported")
+        options |= {"foreach": None, "fused": None}
+        defaults = twin([torch.zeros(0)], **options).defaults  # the twin checks the options
+        super().__init__(params, {**defaults, "stochastic_rounding": stochastic_rounding})
+
+    def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
+        raise NotImplementedError
+
+    def _initial_value(self, group: Group) -> float:
+        return 0.0
+
+    def _has_state_by_row(self, p: Tensor) -> bool:
+        return False
+
+    def _state_shape(self, p: Tensor) -> torch.Size:
+        return p.shape[:1] if self._has_state_by_row(p) else p.shape
+
+    def _check_state(self, p: Tensor, state: dict[str, Any]) -> None:
+        for name, x in state.items():
+            if name != "step" and isinstance(x, Tensor) and x.dim() and x.shape != self._state_shape(p):
+                raise OperandError(
+                    f"{type(self).__name__}: the state {name!r} has shape {tuple(x.shape)}, but a parameter of "
+                    f"shape {tuple(p.shape)} needs {tuple(self._state_shape(p))}"
+                )
+
+    def _new_state(self, p: Tensor, like: Tensor, group: Group) -> Tensor:
+        value, dtype = self._initial_value(group), accumulation_dtype(like.dtype)
+        if is_sparse(p):
+            shape = like.shape
+        elif (shape := self._state_shape(p)) != p.shape:
+            dtype = dtype.to_real()
+        return filled(shape, complex(value, value) if dtype.is_complex else value, dtype, like.device)
+
+    def _prepare(self, target: Target, group: Group, scale: float) -> tuple[Rule, Update, dict[str, Any]]:
+        """The update, and the state as it will be afterwards."""
+        p, dense = target.parameter, target.dense
+        state = dict(self.state.get(p, {}))
+        self._check_state(p, state)
+        if target.sparse is not None:
+            state = _sparse_parameters.state_as_values(target.sparse, state)
+        step = float(state.get("step", 0)) + 1
+        rule, names, scalars = self._plan(p, group, step, state)
+        for name in names:
+            if state.get(name) is None:
+                state[name] = self._new_state(p, dense, group)
+            elif state[name].device != dense.device:  # the model was moved
+                state[name] = state[name].to(dense.device)
+        if self._counts_steps:
+            state["step"] = torch.full(
+                (), step, dtype=torch.float32 if step < 2**24 else torch.float64, device="cpu"
+            )
+        seed = None
+        if group["stochastic_rounding"] and dense.dtype in HALF:
+            seed = int(torch.randint(2**31, (), device="cpu"))
+        tables = target.tables([state[name] for name in names])
+        scalars = [-scale if group["maximize"] else scale, *map(float, scalars)]
+        if target.sparse is not None:
+            state = _sparse_parameters.state_as_sparse(target.sparse, state)
+        return rule, Update(target.terms, tables, scalars, seed), state
+
+    @never_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. Bad input raises before any is changed."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if getattr(self, "found_inf", False):
+            return loss
+        grad_scale = getattr(self, "grad_scale", None)
+        with torch.no_grad():
+            self._update(1.0 if grad_scale is None else 1 / float(grad_scale))
+        return loss
+
+    def _update(self, scale: float) -> None:
+        updates: dict[Rule, list[Update]] = defaultdict(list)
+        prepared: dict[int, tuple[Target, Tensor, dict[str, Any]]] = {}
+        for group in self.param_groups:
+            for p in group["params"]:
+                if (grad := p.grad) is not None and id(p) not in prepared:
+                    target = Target(p, grad, self._has_state_by_row(p))
+                    rule, update, state = self._prepare(target, group, scale)
+                    updates[rule].append(update)
+                    prepared[id(p)] = target, grad, state
+        for rule, batch in updates.items():
+            update_rows(rule, batch)
+        for target, grad, state in prepared.values():
+            target.finish()
+            if state:
+                self.state[target.parameter].update(state)
+            if scale != 1:
+                grad.mul_(scale)  # as GradScaler leaves it after any other optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        """Holds native tensors only, so that it loads where this package is not installed."""
+        saved = super().state_dict()
+        saved["state"] = {
+            key: {name: unwrap_tensor(x) if isinstance(x, SparseTensor) else x for name, x in state.items()}
+            for key, state in saved["state"].items()
+        }
+        return saved
+
+    def _loaded(self, p: Tensor, name: str, x: Any) -> Any:
+        if name == "step":
+            return torch.as_tensor(x).to("cpu", torch.float32 if x < 2**24 else torch.float64, copy=True)
+        if not isinstance(x, Tensor):
+            return x
+        x, dtype = wrap_tensor(x), accumulation_dtype(p.dtype)
+        x = x.to(p.device, dtype if x.is_complex() else dtype.to_real(), copy=True)
+        return x if is_sparse(p) else x.to_dense()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the twin's too. The base class would round the state to the dtype of its parameter."""
+        loaded: dict[Tensor, dict[str, Any]] = {}
+
+        def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            if [len(g["params"]) for g in saved["param_groups"]] != [
+                len(g["params"]) for g in self.param_groups
+            ]:
+                return saved  # for the base class to refuse
+            groups = []
+            for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+                groups.append({**group, **saved_group})  # a twin lacks some options
+                for p, key in zip(group["params"], saved_group["params"], strict=True):
+                    if state := saved["state"].get(key):
+                        self._check_state(p, state)
+                        loaded[p] = {name: self._loaded(p, name, x) for name, x in state.items()}
+            return {**saved, "state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
+        ):
+            super().load_state_dict(state_dict)

@@ -1,0 +1,81 @@
+"""Each kind of parameter and gradient, as rows for `update_rows`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch import _sparse_parameters
+from sparse_dispatch._layout import COO, is_sparse
+from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._table_gradient import concatenated, pending_of
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.updates import Terms
+
+
+def _as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+class Target:
+    """One parameter in one step. Making it checks the gradient, and changes no value."""
+
+    def __init__(self, p: Tensor, grad: Tensor, by_row: bool) -> None:
+        self.parameter, self._write_back = p, list[Callable[[], Any]]()
+        self.sparse: SparseTensor | None = None
+        self.dense = p.detach()
+        grad = wrap_tensor(grad)
+        if is_sparse(p):
+            self._take_values(p, grad)
+        elif pending := pending_of(grad):
+            self.terms = concatenated(pending.parts)
+        elif isinstance(grad, SparseTensor):
+            self._take_entries(grad, by_row)
+        else:
+            self._take_dense(grad, by_row)
+
+    def _take_dense(self, grad: Tensor, by_row: bool) -> None:
+        rows, grad = grad.size(0) if by_row else 1, _as_real(grad)
+        self.terms = Terms(None, None, None, grad.reshape(rows, grad.numel() // max(rows, 1)))
+
+    def _take_values(self, p: Tensor, grad: Tensor) -> None:
+        sparse: Any = wrap_tensor(p)
+        before = sparse._pattern
+        self.dense, gradient = _sparse_parameters.values_and_gradient(sparse, grad)
+        if sparse is not p:  # native
+            self._write_back.append(lambda: torch.autograd.graph.increment_version(p))
+            if sparse._pattern is not before:
+                self._write_back.append(lambda: p.resize_as_sparse_(new := unwrap_tensor(sparse)).copy_(new))
+        self.sparse = sparse
+        self._take_dense(gradient, by_row=False)
+
+    def _take_entries(self, grad: SparseTensor, by_row: bool) -> None:
+        """What the gradient stores counts as a row: one element, if all its dimensions are sparse."""
+        if by_row and grad.sparse_dim() > 1:
+            raise NotImplementedError(
+                f"RowwiseAdagrad: a gradient must store whole rows, not have {grad.sparse_dim()} sparse dimensions"
+            )
+        pattern, values = grad._pattern, _as_real(grad._stored)
+        if pattern.layout == COO:
+            pattern.checked()  # its indices may have been changed in place
+        ids, *others = pattern.coordinates()
+        for more, size in zip(others, pattern.shape[1:], strict=True):
+            ids = ids * size + more
+        self.terms = Terms(ids, None, None, values.reshape(len(ids), math.prod(values.shape[1:])))
+
+    def _as_rows(self, x: Tensor) -> Tensor:
+        per_row, x = x.shape != self.dense.shape, _as_real(x)
+        if not x.is_contiguous():
+            original, x = x, x.contiguous()
+            self._write_back.append(lambda: original.copy_(x))
+        width = self.terms.x.size(1)
+        return x.view(-1) if per_row else x.view(x.numel() // max(width, 1), width)
+
+    def tables(self, states: Sequence[Tensor]) -> list[Tensor]:
+        return [self._as_rows(x) for x in (self.dense, *states)]
+
+    def finish(self) -> None:
+        for write in reversed(self._write_back):
+            write()

@@ -1,0 +1,87 @@
+import copy
+
+import pytest
+import torch
+from torch import nn, optim
+
+import sparse_dispatch as sd
+from support import close, dense_twin, largest_allocation
+
+
+def train(model, optimizer, batches, closure=False):
+    for ids in batches:
+
+        def loss(ids=ids):
+            optimizer.zero_grad()
+            (value := model(ids).sin().sum()).backward()
+            return value
+
+        optimizer.step(loss) if closure else (loss(), optimizer.step())
+
+
+SETTINGS = [
+    (optim.SGD, {"momentum": 0.9, "nesterov": True, "maximize": True}),
+    (optim.SGD, {"momentum": 0.9, "dampening": 0.1, "foreach": True}),
+    (optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+    (optim.SGD, {"fused": True}),
+    (optim.Adagrad, {"lr_decay": 0.1, "maximize": True}),
+    (optim.Adagrad, {"weight_decay": 0.1}),
+    (optim.Adam, {"amsgrad": True, "foreach": True}),
+    (optim.AdamW, {"fused": True}),
+    (optim.LBFGS, {"max_iter": 2}),
+    *[(kind, {}) for kind in (optim.Adadelta, optim.Adafactor, optim.Adamax, optim.ASGD, optim.NAdam)],
+    *[(kind, {}) for kind in (optim.RAdam, optim.RMSprop, optim.Rprop)],
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), SETTINGS, ids=lambda x: getattr(x, "__name__", str(x)))
+@pytest.mark.parametrize("closure", [False, True])
+def test_the_dense_result(kind, options, closure):
+    model = sd.wrap(nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Linear(4, 2)).double())
+    twin, batches = dense_twin(model), torch.randint(20, (4, 9))
+    for m in (model, twin):
+        optimizer = kind(m.parameters(), lr=0.05, **options)
+        with sd.strict():
+            train(m, optimizer, batches[:2], closure or kind is optim.LBFGS)
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            train(m, optimizer, batches[2:], closure or kind is optim.LBFGS)
+        assert {id(p) for p in optimizer.state} <= {id(p) for p in m.parameters()}
+    assert sd.is_sparse(model[0].weight.grad)
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        close(p, q)
+
+
+def test_sparse_adam_does_what_it_always_did():
+    stock = nn.Embedding(20, 4, sparse=True).double()
+    model, batches = sd.wrap(copy.deepcopy(stock)), torch.randint(20, (4, 9))
+    for m in (model, stock):
+        train(m, optim.SparseAdam(m.parameters(), lr=0.05), batches)
+    close(model.weight, stock.weight)
+    with pytest.raises(RuntimeError, match="does not support sparse"):
+        optim.Adam(stock.parameters()).step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("kind", "options"), [(optim.SGD, {"momentum": 0.9}), (optim.Adagrad, {})])
+def test_sgd_and_adagrad_stay_sparse(kind, options, dtype):
+    model = sd.wrap(nn.Embedding(500_000, 4, sparse=True, dtype=dtype))
+    optimizer = kind(model.parameters(), **options)
+    with largest_allocation() as found:
+        train(model, optimizer, torch.randint(20, (5, 9)))
+    assert found[0] < 200_000 and model.weight.isfinite().all()
+
+
+def test_a_step_counts_as_a_write_and_keeps_a_subclass_s_attributes():
+    class Counting(optim.Adam):
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+            super().step()
+
+    model = sd.wrap(nn.Embedding(20, 4, sparse=True))
+    optimizer, version = Counting(model.parameters()), model.weight._version
+    schedule = optim.lr_scheduler.StepLR(optimizer, 1)
+    train(model, optimizer, torch.randint(20, (3, 9)))
+    schedule.step()
+    assert optimizer.steps == optimizer.state[model.weight]["step"] == 3 and model.weight._version > version
