@@ -21,6 +21,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/spmm.py $(GRAPHS)
 	$(BIN)/python benchmarks/gcn.py $(GRAPHS)
+	$(BIN)/python benchmarks/embeddings.py
 
 # torch goes in first, or pip would pick the newest release for the project.
 $(VENV)/.torch:

@@ -1,12 +1,13 @@
 """Times contenders side by side, after checking that they agree."""
 
 import argparse
+import itertools
 import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,10 +62,24 @@ def median_ms(contenders: Contenders, seconds: float, least_rounds: int = 7) -> 
     calls = {name: max(1, int(0.01 / min(_seconds(f, 1), _seconds(f, 1)))) for name, f in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     deadline = time.perf_counter() + seconds
-    while len(times[OURS]) < least_rounds or time.perf_counter() < deadline:
+    while min(map(len, times.values())) < least_rounds or time.perf_counter() < deadline:
         for name, function in contenders.items():
             times[name].append(_seconds(function, calls[name]))
     return {name: 1000 * statistics.median(samples) for name, samples in times.items()}
+
+
+class Allocations(NamedTuple):
+    total: int
+    peak: int
+
+
+def allocations(function: Callable[[], Any]) -> Allocations:
+    """The bytes that one call takes from torch's allocators."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    return Allocations(sum(n for n in changes if n > 0), max(itertools.accumulate(changes), default=0))
 
 
 class Table:
@@ -77,7 +92,7 @@ class Table:
         print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
 
     def add(self, labels: list[Any], times: Mapping[str, float]) -> None:
-        fastest_peer = min((ms for name, ms in times.items() if name != OURS), default=None)
+        fastest_peer = min((ms for name, ms in times.items() if not name.startswith(OURS)), default=None)
         cells = [_digits(times[name]) if name in times else "" for name in self.names]
         ratio = f"{fastest_peer / times[OURS]:.2f}x" if fastest_peer else ""
         print(f"| {' | '.join(map(str, [*labels, *cells, ratio]))} |", flush=True)

@@ -239,7 +239,10 @@ def test_a_bad_gradient_changes_nothing():
     good, bad = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(4, 2))
     good.grad, bad.grad = torch.ones(3), torch.sparse_coo_tensor([[1, 4]], torch.ones(2, 2), (4, 2))
     optimizer = sd.optim.Adam([good, bad])
-    assert_expected_inline(message_of(IndexError, optimizer.step), """dimension 0 index 4 (entry 1) is out of range for a dimension of size 4""")
+    assert_expected_inline(
+        message_of(IndexError, optimizer.step),
+        """dimension 0 index 4 (entry 1) is out of range for a dimension of size 4""",
+    )
     assert (good == 1).all() and (bad == 1).all() and not optimizer.state
 
 
@@ -251,8 +254,11 @@ def test_bad_options_and_state():
         message_of(NotImplementedError, sd.optim.Adam, [p], differentiable=True),
         message_of(ValueError, optimizer.load_state_dict, torch.optim.Adagrad([p]).state_dict()),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 Invalid learning rate: -1
 Adam: differentiable=True is not supported
-RowwiseAdagrad: the state 'sum' has shape (4, 2), but a parameter of shape (4, 2) needs (4,)""")
+RowwiseAdagrad: the state 'sum' has shape (4, 2), but a parameter of shape (4, 2) needs (4,)""",
+    )
     assert optimizer.param_groups[0]["lr"] == 0.5 and optimizer.state[p]["sum"].shape == (4,)
