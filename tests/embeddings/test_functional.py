@@ -266,7 +266,14 @@ def test_bad_arguments():
         (IDS.view(3, 3), OFFSETS),
         (IDS, OFFSETS, torch.ones(9)),
     ]
-    assert_expected_inline("\n".join(message_of(ValueError, bag, *call) for call in calls), """""")
+    assert_expected_inline("\n".join(message_of(ValueError, bag, *call) for call in calls), """\
+embedding_bag: bag offsets must start at 0, but start at 8
+embedding_bag: bag offsets must not decrease, but go from 5 to 2 at bag 1
+embedding_bag: the last offset, 12, is past the 9 ids
+embedding_bag: the ids must be int32 or int64, not torch.float32
+embedding_bag: 1-D ids need 1-D offsets
+embedding_bag: each row of 2-D ids is a bag, so there must be no offsets
+embedding_bag: per_sample_weights need the mode sum, not mean""")
 
 
 def test_nested_ids():
