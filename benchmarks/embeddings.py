@@ -83,7 +83,9 @@ def _fbgemm(work: Workload, grad: Tensor) -> Trainer:
         eps=EPS,
     )
     offsets = torch.arange(work.tables * work.batch + 1, device=grad.device) * work.bag
-    return Trainer(lambda ids: tables(ids.flatten(), offsets).backward(grad), tables.split_embedding_weights())
+    return Trainer(
+        lambda ids: tables(ids.flatten(), offsets).backward(grad), tables.split_embedding_weights()
+    )
 
 
 def trainers(work: Workload, device: torch.device, peers: bool) -> dict[str, Trainer]:
@@ -124,10 +126,14 @@ def compare(work: Workload, device: torch.device, seconds: float) -> dict[str, f
 
 
 def compare_heights(device: torch.device, seconds: float) -> None:
-    print("\nFour tables, compiled, with Adagrad.\n\n| Rows | Median ms | MB allocated in a step |\n|---|---|---|")
+    print(
+        "\nFour tables, compiled, with Adagrad.\n\n| Rows | Median ms | MB allocated in a step |\n|---|---|---|"
+    )
     steps = {}
     for work in (Workload(tables=4), Workload(tables=4, rows=5_000_000)):
-        steps[f"{work.rows:,}"] = _stepping(trainers(work, device, False)[harness.OURS], id_batches(work, device))
+        steps[f"{work.rows:,}"] = _stepping(
+            trainers(work, device, False)[harness.OURS], id_batches(work, device)
+        )
     for rows, ms in harness.median_ms(steps, seconds).items():
         print(f"| {rows} | {ms:.3g} | {harness.allocations(steps[rows]).total / 1e6:.1f} |")
 
@@ -137,7 +143,13 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Sparse invariant checks")
     title = "A step on 8 tables of 500,000 x 64, batch 2,048"
     table = harness.Table(title, options.device, ["Optimizer", "Dtype", "Ids a bag"], [STOCK, FBGEMM, EAGER])
-    variants = [{}, {"dtype": torch.bfloat16}, {"optimizer": "RowwiseAdagrad"}, {"optimizer": "Adam"}, {"bag": 1}]
+    variants = [
+        {},
+        {"dtype": torch.bfloat16},
+        {"optimizer": "RowwiseAdagrad"},
+        {"optimizer": "Adam"},
+        {"bag": 1},
+    ]
     for work in (Workload(**variant) for variant in variants):
         labels = [work.optimizer, str(work.dtype).removeprefix("torch."), work.bag]
         table.add(labels, compare(work, options.device, options.seconds))

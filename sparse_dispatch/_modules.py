@@ -23,10 +23,9 @@ def _unwrapped(x: Tensor) -> Tensor:
 
 # Pickled modules name this function by its path.
 def _save_natively(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A checkpoint holds native tensors, so that it loads where this package is not installed."""
     for name, _ in _named_tensors(module):
         if isinstance(state.get(prefix + name), SparseTensor) and not state[prefix + name].requires_grad:
-            state[prefix + name] = unwrap_tensor(state[prefix + name])
+            state[prefix + name]._is_saved_natively = True
 
 
 def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -32,6 +32,9 @@ def state_as_values(p: SparseTensor, state: dict[str, Any]) -> dict[str, Any]:
 
 def state_as_sparse(p: SparseTensor, state: dict[str, Any]) -> dict[str, Any]:
     def convert(x: Any) -> Any:
-        return from_values(p._pattern, x) if isinstance(x, Tensor) and x.shape == p._stored.shape else x
+        if isinstance(x, Tensor) and x.shape == p._stored.shape:
+            x = from_values(p._pattern, x)
+            x._is_saved_natively = True
+        return x
 
     return {key: convert(x) for key, x in state.items()}

@@ -1,8 +1,8 @@
 """Makes the optimizers of `torch.optim` work on SparseTensor gradients and parameters.
 
-A global hook hands `step` a stand-in for the optimizer, with stand-ins for the parameters concerned. They share
-memory and state with the originals, and have the kind of gradient that this optimizer takes. So nothing of the
-user's is swapped out, and an exception leaves nothing to put back.
+A global hook hands `step` a stand-in for the optimizer, with stand-ins for the parameters concerned. They
+share memory and state with the originals, and have the kind of gradient that this optimizer takes. So nothing
+of the user's is swapped out, and an exception leaves nothing to put back.
 """
 
 import functools
@@ -29,7 +29,7 @@ _STOCK = tuple(
 
 
 def _table_gradient(optimizer: Optimizer, group: dict[str, Any], grad: SparseTensor) -> Tensor:
-    """Sparse where that gives the dense result, and for SparseAdam. The others rewrite the whole table anyway."""
+    """Sparse where that gives the dense result, and for SparseAdam. The others write every row anyway."""
     stays_sparse = not (group.get("weight_decay") or group.get("fused") or group.get("differentiable"))
     if isinstance(optimizer, torch.optim.SGD) and stays_sparse:
         return grad
@@ -47,9 +47,9 @@ def _stand_in(optimizer: Optimizer, group: dict[str, Any], p: Tensor, state: Any
         state[stand_in] = _sparse_parameters.state_as_values(p, state.pop(p, {}))
     else:
         gradient = _table_gradient(optimizer, group, grad) if isinstance(grad, SparseTensor) else grad
-        momentum = state.get(p, {}).get("momentum_buffer")
-        if isinstance(momentum, SparseTensor) and not is_sparse(gradient):
-            state[p]["momentum_buffer"] = to_dense(momentum)
+        if is_sparse(momentum := state.get(p, {}).get("momentum_buffer")):
+            momentum = wrap_tensor(momentum)
+            state[p]["momentum_buffer"] = momentum if is_sparse(gradient) else momentum.to_dense()
         if gradient is grad:
             return p
         stand_in = p.detach()
@@ -97,6 +97,8 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             if isinstance(p, SparseTensor) and q is not p:
                 state = _sparse_parameters.state_as_sparse(p, state or {})
             if state:
+                if isinstance(momentum := state.get("momentum_buffer"), SparseTensor):
+                    momentum._is_saved_natively = True
                 optimizer.state[p] = state
     vars(optimizer).update({k: v for k, v in vars(stand_in).items() if k not in ("state", "param_groups")})
 

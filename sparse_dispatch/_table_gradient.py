@@ -3,8 +3,8 @@
 Note [Pending gradients]
 Backward returns a COO SparseTensor whose Contents hold only the terms of the gradient: ids, and rows of the
 output's gradient. An optimizer sums them inside its update. Reading the pattern or the values sums them
-instead, once, into a coalesced tensor. Terms are never written to, so tensors may share them, and they must be
-private copies: callers and Inductor both reuse their buffers.
+instead, once, into a coalesced tensor. Terms are never written to, so tensors may share them, and they must
+be private copies: callers and Inductor both reuse their buffers.
 """
 
 import itertools

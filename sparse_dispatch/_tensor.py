@@ -62,6 +62,9 @@ class SparseTensor(Tensor):
 
     _contents: Contents
     _traced_values: Tensor | None = None  # see Note [Gradients of values]
+    # In a state dict, so that its file loads where this package is not installed. Putting a native tensor
+    # there instead would break `deepcopy`.
+    _is_saved_natively = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SparseTensor":
         raise TypeError("SparseTensor cannot be called; use sparse_dispatch.wrap(tensor)")
@@ -121,7 +124,13 @@ class SparseTensor(Tensor):
             return self._pattern.indices[int(name[7:])]
         raise AttributeError(f"'SparseTensor' object has no attribute '{name}'")
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    @property
+    def __tensor_flatten__(self) -> Callable[[], tuple[list[str], Any]]:
+        if self._contents.is_table_gradient and compiler_is_tracing():
+            raise AttributeError("Dynamo takes the `.grad` of a plain input only as a plain tensor")
+        return self._flattened
+
+    def _flattened(self) -> tuple[list[str], Any]:
         pattern = self._pattern
         names = [f"_index_{dim}" for dim in range(len(pattern.indices))]
         return ["_stored", *names], (pattern.layout, pattern.coalesced)

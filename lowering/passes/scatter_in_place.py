@@ -4,8 +4,8 @@ before:  d = mm(...); s = scatter_add(full(0), ids, x); y = add(d, s)
 between: d = mm(...); y = scatter_add(d, ids, x)
 after:   d = mm(...); scatter_add_(d, ids, x)
 
-The graph owns a buffer that it allocated and that nothing reads afterwards. A tensor that is saved for backward
-is an output, and one that a derivative of a gradient needs is read later, so neither is overwritten.
+The graph owns a buffer that it allocated and that nothing reads afterwards. A tensor that is saved for
+backward is an output, and one that a derivative of a gradient needs is read later, so neither is overwritten.
 """
 
 from typing import Any
@@ -43,6 +43,14 @@ def _is_scatter_into_zeros(node: object) -> bool:
     return isinstance(dense, Node) and dense.target is aten.full.default and bool(dense.args[1] == 0)
 
 
+def _scatter_into(graph: Graph, total: Node, sparse: Node, dense: Node) -> None:
+    zeros = sparse.all_input_nodes[0]
+    _replace(graph, total, OPERATOR, (dense, *sparse.args[1:]), total.meta["val"])
+    graph.erase_node(sparse)
+    if not zeros.users:
+        graph.erase_node(zeros)
+
+
 def _absorb_addend(graph: Graph, add: Node) -> None:
     for sparse, dense in (add.args[::-1], add.args):
         if not (_is_scatter_into_zeros(sparse) and isinstance(dense, Node) and dense is not sparse):
@@ -52,12 +60,20 @@ def _absorb_addend(graph: Graph, add: Node) -> None:
             if not is_surely_contiguous(values[0]):
                 return
             assert isinstance(sparse, Node)
-            zeros = sparse.all_input_nodes[0]
-            _replace(graph, add, OPERATOR, (dense, *sparse.args[1:]), values[0])
-            graph.erase_node(sparse)
-            if not zeros.users:
-                graph.erase_node(zeros)
+            _scatter_into(graph, add, sparse, dense)
             return
+
+
+def _absorb_product(graph: Graph, addmm: Node) -> None:
+    """Inductor has already made addmm(s, a, b) of add(mm(a, b), s)."""
+    sparse, value = addmm.all_input_nodes[0], addmm.meta["val"]
+    if addmm.kwargs or not (_is_scatter_into_zeros(sparse) and sparse not in addmm.args[1:]):
+        return
+    if _same_shape_and_dtype(sparse.meta["val"], value):
+        with graph.inserting_before(addmm), value.fake_mode:
+            product = graph.call_function(aten.mm.default, addmm.args[1:])
+            product.meta["val"] = torch.empty_like(value)
+        _scatter_into(graph, addmm, sparse, product)
 
 
 def _storages(node: Node) -> set[int]:
@@ -94,6 +110,8 @@ def scatter_in_place(graph: Graph) -> None:
     for add in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if add.kwargs.get("alpha", 1) == 1:
             _absorb_addend(graph, add)
+    for addmm in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        _absorb_product(graph, addmm)
     # Decided on the functional graph: a buffer passes along a chain of scatters, each the last to read it.
     scatters = graph.find_nodes(op="call_function", target=OPERATOR)
     for scatter in [node for node in scatters if _owns_dense(graph, node)]:

@@ -1,4 +1,4 @@
-"""update_rows: groups terms by row, sums them, and updates each distinct row once, for many tables at a time."""
+"""update_rows: groups terms by row, sums them, and updates each distinct row once, in many tables."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -24,7 +24,7 @@ from sparse_dispatch.lowering.updates import Terms
 
 
 class Bags(NamedTuple):
-    """Private int64 tensors. With no `offsets`, each id is a bag. There may be one bag more than is wanted."""
+    """Private int64 tensors. With no `offsets`, each id is a bag. The last bag may be an unwanted one."""
 
     ids: Tensor
     offsets: Tensor | None

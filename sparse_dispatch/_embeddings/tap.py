@@ -2,9 +2,9 @@
 
 Note [Taps]
 A compiled backward graph can return only dense tensors of shapes that its inputs have. So the graph gets the
-table detached, and with it a token: a scalar made from the table by an autograd Function. The backward of each
-lookup deposits its terms under the token's number, and gives the token a gradient of 1. The Function's own
-backward then collects as many deposits as that gradient counts, and returns them as the table's gradient.
+table detached, and with it a token: a scalar made from the table by an autograd Function. The backward of
+each lookup deposits its terms under the token's number, and gives the token a gradient of 1. The Function's
+own backward then collects as many deposits as that gradient counts, and returns them as the table's gradient.
 """
 
 import itertools

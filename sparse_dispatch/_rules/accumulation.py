@@ -1,4 +1,4 @@
-"""Adding a sparse tensor into a dense one, and gradients into each other. Only stored positions are touched."""
+"""Adding a sparse tensor into a dense one, and gradients into each other. Only stored positions change."""
 
 import dataclasses
 from typing import Any

@@ -92,6 +92,14 @@ def type_(a: SparseTensor, dtype: Any = None, non_blocking: bool = False) -> Any
     return _converted(a, "type", dtype, non_blocking)
 
 
+@implements("result_type")
+def result_type(tensor: Any, other: Any) -> torch.dtype:
+    def stand_in(x: Any) -> Any:
+        return torch.empty([0] * x.dim(), dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+
+    return torch.result_type(stand_in(tensor), stand_in(other))
+
+
 @implements("_to_copy")
 def to_copy(a: SparseTensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     return _converted(a, "to", device=device, dtype=dtype, copy=True)

@@ -30,6 +30,8 @@ torch.serialization.add_safe_globals([_load])
 
 
 @implements("__reduce_ex__")
-def reduce(a: SparseTensor, protocol: int) -> tuple[Any, ...]:
+def reduce(a: SparseTensor, protocol: int) -> Any:
     native = unwrap_tensor(SparseTensor._holding(a._contents))
+    if a._is_saved_natively:
+        return native.__reduce_ex__(protocol)
     return _load, (FORMAT_VERSION, native, a.requires_grad, isinstance(a, torch.nn.Parameter))

@@ -23,7 +23,7 @@ def _without_peak(g: Any, p: Any, mean: Any, square: Any, *scalars: Any) -> tupl
 
 
 class Adam(FusedOptimizer):
-    """`torch.optim.Adam`, on the rows that have a gradient. Its bias correction counts the parameter's steps."""
+    """`torch.optim.Adam`, on the rows that have a gradient. Bias correction counts the table's steps."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from sparse_dispatch import _sparse_parameters
 from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
@@ -61,8 +61,8 @@ class FusedOptimizer(Optimizer):
         for name, x in state.items():
             if name != "step" and isinstance(x, Tensor) and x.dim() and x.shape != self._state_shape(p):
                 raise OperandError(
-                    f"{type(self).__name__}: the state {name!r} has shape {tuple(x.shape)}, but a parameter of "
-                    f"shape {tuple(p.shape)} needs {tuple(self._state_shape(p))}"
+                    f"{type(self).__name__}: the state {name!r} has shape {tuple(x.shape)}, but a parameter "
+                    f"of shape {tuple(p.shape)} needs {tuple(self._state_shape(p))}"
                 )
 
     def _new_state(self, p: Tensor, like: Tensor, group: Group) -> Tensor:
@@ -133,15 +133,6 @@ class FusedOptimizer(Optimizer):
             if scale != 1:
                 grad.mul_(scale)  # as GradScaler leaves it after any other optimizer
 
-    def state_dict(self) -> dict[str, Any]:
-        """Holds native tensors only, so that it loads where this package is not installed."""
-        saved = super().state_dict()
-        saved["state"] = {
-            key: {name: unwrap_tensor(x) if isinstance(x, SparseTensor) else x for name, x in state.items()}
-            for key, state in saved["state"].items()
-        }
-        return saved
-
     def _loaded(self, p: Tensor, name: str, x: Any) -> Any:
         if name == "step":
             return torch.as_tensor(x).to("cpu", torch.float32 if x < 2**24 else torch.float64, copy=True)
@@ -149,7 +140,10 @@ class FusedOptimizer(Optimizer):
             return x
         x, dtype = wrap_tensor(x), accumulation_dtype(p.dtype)
         x = x.to(p.device, dtype if x.is_complex() else dtype.to_real(), copy=True)
-        return x if is_sparse(p) else x.to_dense()
+        if isinstance(x, SparseTensor) and is_sparse(p):
+            x._is_saved_natively = True
+            return x
+        return x.to_dense()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the twin's too. The base class would round the state to the dtype of its parameter."""

@@ -55,7 +55,7 @@ class Target:
         """What the gradient stores counts as a row: one element, if all its dimensions are sparse."""
         if by_row and grad.sparse_dim() > 1:
             raise NotImplementedError(
-                f"RowwiseAdagrad: a gradient must store whole rows, not have {grad.sparse_dim()} sparse dimensions"
+                f"RowwiseAdagrad: a gradient must store whole rows, not {grad.sparse_dim()} sparse dimensions"
             )
         pattern, values = grad._pattern, _as_real(grad._stored)
         if pattern.layout == COO:
@@ -71,7 +71,7 @@ class Target:
             original, x = x, x.contiguous()
             self._write_back.append(lambda: original.copy_(x))
         width = self.terms.x.size(1)
-        return x.view(-1) if per_row else x.view(x.numel() // max(width, 1), width)
+        return x.view(-1) if per_row else x.view(x.numel() // width if width else len(self.terms.x), width)
 
     def tables(self, states: Sequence[Tensor]) -> list[Tensor]:
         return [self._as_rows(x) for x in (self.dense, *states)]

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -78,7 +79,7 @@ def bags_by_loop(table, ids, offsets, weights, mode, padding, by_frequency):
         counts = ids[: offsets[-1]].bincount(minlength=len(table)).clamp_min(1)[:, None]
         table = table / counts + (table - table / counts).detach()
     pooled = [table[:0]]
-    for begin, end in zip(offsets[:-1], offsets[1:], strict=True):
+    for begin, end in itertools.pairwise(offsets):
         kept = [k for k in range(begin, end) if ids[k] != padding]
         rows = table[ids[kept]] * weights[kept, None]
         reduce = getattr(torch, {"max": "amax"}.get(mode, mode) if kept else "sum")
@@ -266,14 +267,17 @@ def test_bad_arguments():
         (IDS.view(3, 3), OFFSETS),
         (IDS, OFFSETS, torch.ones(9)),
     ]
-    assert_expected_inline("\n".join(message_of(ValueError, bag, *call) for call in calls), """\
+    assert_expected_inline(
+        "\n".join(message_of(ValueError, bag, *call) for call in calls),
+        """\
 embedding_bag: bag offsets must start at 0, but start at 8
 embedding_bag: bag offsets must not decrease, but go from 5 to 2 at bag 1
 embedding_bag: the last offset, 12, is past the 9 ids
 embedding_bag: the ids must be int32 or int64, not torch.float32
 embedding_bag: 1-D ids need 1-D offsets
 embedding_bag: each row of 2-D ids is a bag, so there must be no offsets
-embedding_bag: per_sample_weights need the mode sum, not mean""")
+embedding_bag: per_sample_weights need the mode sum, not mean""",
+    )
 
 
 def test_nested_ids():

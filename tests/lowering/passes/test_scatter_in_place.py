@@ -28,7 +28,9 @@ def after(graphs, function):
 
 
 def test_either_order_and_a_chain(graphs):
-    assert_expected_inline(after(graphs, lambda x, a: [a + (x @ x + a), (x.sin() - a).cos()]), """\
+    assert_expected_inline(
+        after(graphs, lambda x, a: [a + (x @ x + a), (x.sin() - a).cos()]),
+        """\
 unbind = aten.unbind.int(arg3_1)
 getitem = unbind[0]
 mm = aten.mm(arg0_1, arg0_1)
@@ -37,7 +39,8 @@ scatter_add__default_1 = sparse_dispatch.scatter_add_(mm, [getitem], None, None,
 sin = aten.sin(arg0_1)
 scatter_add__default_2 = sparse_dispatch.scatter_add_(sin, [getitem], None, None, arg2_1, -1)
 cos = aten.cos(sin)
-return (mm, cos)""")
+return (mm, cos)""",
+    )
 
 
 def test_readers_that_come_first_see_the_old_values(graphs):
@@ -45,7 +48,9 @@ def test_readers_that_come_first_see_the_old_values(graphs):
         y = x.sin()
         return y * 2, y.t().cos(), y + a
 
-    assert_expected_inline(after(graphs, function), """\
+    assert_expected_inline(
+        after(graphs, function),
+        """\
 unbind = aten.unbind.int(arg3_1)
 getitem = unbind[0]
 sin = aten.sin(arg0_1)
@@ -53,16 +58,20 @@ mul_1 = aten.mul.Tensor(sin, 2)
 permute = aten.permute(sin, [1, 0])
 cos = aten.cos(permute)
 scatter_add__default = sparse_dispatch.scatter_add_(sin, [getitem], None, None, arg2_1, 1)
-return (mul_1, cos, sin)""")
+return (mul_1, cos, sin)""",
+    )
 
 
 def test_not_on_an_input_or_a_view_of_one(graphs):
-    assert_expected_inline(after(graphs, lambda x, a: [x + a, x.view(16).view(4, 4).clone() - a]), """\
+    assert_expected_inline(
+        after(graphs, lambda x, a: [x + a, x.view(16).view(4, 4).clone() - a]),
+        """\
 unbind = aten.unbind.int(arg3_1)
 getitem = unbind[0]
 scatter_add = sparse_dispatch.scatter_add(arg0_1, [getitem], None, None, arg2_1, 1)
 scatter_add_1 = sparse_dispatch.scatter_add(arg0_1, [getitem], None, None, arg2_1, -1)
-return (scatter_add, scatter_add_1)""")
+return (scatter_add, scatter_add_1)""",
+    )
 
 
 def test_not_on_an_alias(graphs):
@@ -71,39 +80,48 @@ def test_not_on_an_alias(graphs):
         row = y[2]
         return y + a, row * 2
 
-    assert_expected_inline(after(graphs, function), """\
+    assert_expected_inline(
+        after(graphs, function),
+        """\
 unbind = aten.unbind.int(arg3_1)
 getitem = unbind[0]
 mm = aten.mm(arg0_1, arg0_1)
 scatter_add = sparse_dispatch.scatter_add(mm, [getitem], None, None, arg2_1, 1)
 select = aten.select.int(mm, 0, 2)
 mul_1 = aten.mul.Tensor(select, 2)
-return (scatter_add, mul_1)""")
+return (scatter_add, mul_1)""",
+    )
 
 
 def test_not_on_an_expanded_tensor(graphs):
-    assert_expected_inline(after(graphs, lambda x, a: [x[0].sin().expand(4, 4) + a]), """\
+    assert_expected_inline(
+        after(graphs, lambda x, a: [x[0].sin().expand(4, 4) + a]),
+        """\
 unbind = aten.unbind.int(arg3_1)
 getitem = unbind[0]
 select = aten.select.int(arg0_1, 0, 0)
 sin = aten.sin(select)
 expand = aten.expand(sin, [4, 4])
 scatter_add = sparse_dispatch.scatter_add(expand, [getitem], None, None, arg2_1, 1)
-return (scatter_add,)""")
+return (scatter_add,)""",
+    )
 
 
 def test_not_on_a_saved_tensor(graphs):
     agree_compiled(
         lambda x: (x @ x).exp() + A, torch.randn(4, 4), oracle=lambda x: (x @ x).exp() + dense64(A)
     )
-    assert_expected_inline(graphs[0][1], """\
+    assert_expected_inline(
+        graphs[0][1],
+        """\
 unbind = aten.unbind.int(primals_4)
 getitem = unbind[0]
 mm = aten.mm(primals_1, primals_1)
 exp = aten.exp(mm)
 scatter_add = sparse_dispatch.scatter_add(exp, [getitem], None, None, primals_3, 1)
 permute = aten.permute(primals_1, [1, 0])
-return (scatter_add, exp, permute)""")
+return (scatter_add, exp, permute)""",
+    )
 
 
 def test_not_under_create_graph():
@@ -116,7 +134,9 @@ def test_not_under_create_graph():
     module = make_fx(second_derivative, tracing_mode="fake")(*inputs)
     scatter_in_place(module.graph)
     module.recompile()
-    assert_expected_inline(str([node.name for node in module.graph.nodes if "scatter" in node.name]), """['scatter_add']""")
+    assert_expected_inline(
+        str([node.name for node in module.graph.nodes if "scatter" in node.name]), """['scatter_add']"""
+    )
     y = inputs[0].double().exp()
     close(module(*inputs)[0], 4 * y * y + 2 * y * dense64(A))
 
@@ -126,20 +146,26 @@ def test_the_gradient_of_a_tied_table(graphs):
         return F.linear(F.embedding(torch.arange(5) // 2, table, sparse=sparse), table)
 
     agree_compiled(tied, torch.randn(6, 4), oracle=lambda table: tied(table, False))
-    assert_expected_inline(graphs[1][0], """\
+    assert_expected_inline(
+        graphs[1][0],
+        """\
 permute_1 = aten.permute(tangents_1, [1, 0])
 mm_2 = aten.mm(tangents_1, permute_3)
 full_default = aten.full([6, 4], 0, dtype = float32, layout = strided, device = device(type='cpu'), pin_memory = False)
 scatter_add = sparse_dispatch.scatter_add(full_default, [checked_ids], None, None, mm_2, 1)
 addmm_default = aten.addmm(scatter_add, permute_1, segment_reduce)
-return (addmm_default,)""")
-    assert_expected_inline(graphs[1][1], """\
+return (addmm_default,)""",
+    )
+    assert_expected_inline(
+        graphs[1][1],
+        """\
 permute_1 = aten.permute(tangents_1, [1, 0])
 mm_2 = aten.mm(tangents_1, permute_3)
 full_default = aten.full([6, 4], 0, dtype = float32, layout = strided, device = device(type='cpu'), pin_memory = False)
 scatter_add__default = sparse_dispatch.scatter_add_(full_default, [checked_ids], None, None, mm_2, 1)
 addmm_default = aten.addmm(full_default, permute_1, segment_reduce)
-return (addmm_default,)""")
+return (addmm_default,)""",
+    )
 
 
 def test_add_on_an_input_stays_in_place(fresh_compiler):
