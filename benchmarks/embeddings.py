@@ -32,7 +32,7 @@ class Trainer(NamedTuple):
 
 
 def id_batches(work: Workload, device: torch.device, count: int = 64) -> list[Tensor]:
-    """Tables x ids. The row of rank r comes with a chance of 1 / r^1.05, and ranks are shuffled over the rows."""
+    """Tables x ids. The row of rank r comes in proportion to 1 / r^1.05; ranks are shuffled over the rows."""
     torch.manual_seed(0)
     cumulative = (torch.arange(1, work.rows + 1, dtype=torch.float64) ** -1.05).cumsum(0)
     draws = torch.rand(count, work.tables, work.batch * work.bag, dtype=torch.float64) * cumulative[-1]
@@ -126,16 +126,17 @@ def compare(work: Workload, device: torch.device, seconds: float) -> dict[str, f
 
 
 def compare_heights(device: torch.device, seconds: float) -> None:
-    print(
-        "\nFour tables, compiled, with Adagrad.\n\n| Rows | Median ms | MB allocated in a step |\n|---|---|---|"
-    )
     steps = {}
     for work in (Workload(tables=4), Workload(tables=4, rows=5_000_000)):
         steps[f"{work.rows:,}"] = _stepping(
             trainers(work, device, False)[harness.OURS], id_batches(work, device)
         )
-    for rows, ms in harness.median_ms(steps, seconds).items():
-        print(f"| {rows} | {ms:.3g} | {harness.allocations(steps[rows]).total / 1e6:.1f} |")
+    times = harness.median_ms(steps, seconds)
+    allocated = {rows: harness.allocations(step).total for rows, step in steps.items()}
+    print("\nFour tables, compiled, with Adagrad.\n")
+    print("| Rows | Median ms | MB allocated in a step |\n|---|---|---|")
+    for rows, ms in times.items():
+        print(f"| {rows} | {ms:.3g} | {allocated[rows] / 1e6:.1f} |")
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ template <class Config>
 struct UpdateRows {
   using Acc = typename Config::Acc;
   static constexpr int kAhead = 6;  // rows between a prefetch and its use
+  static constexpr int kBurst = 32;
   static constexpr int64_t kChunk = 1 << 12;  // columns
 
   struct Table {
@@ -84,6 +85,9 @@ struct UpdateRows {
       const auto rule = table.rule;
       Acc* g = table.buffers + (nnz / Config::kBlock + task) * width;
       for (int64_t group = first; group < end; ++group) {
+        // A burst, so that the page walks of many rows overlap. In a tall table they are most of the time.
+        if (group % kBurst == 0)
+          for (int64_t i = kBurst; i < 2 * kBurst; ++i) rule.prefetch(ids[min(group + i, distinct - 1)], 0);
         rule.prefetch(ids[min(group + kAhead, distinct - 1)], min<int64_t>(width, 256));
         sums.sum_row(group, [g](auto sum, int64_t column) SD_INLINE_LAMBDA { store(g + column, sum); });
         rule(g, ids[group], 0, width);

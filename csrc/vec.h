@@ -162,7 +162,7 @@ SD_INLINE void prefetch(const void* start) {
 
 template <class T>
 SD_INLINE void prefetch_for_writing(const T* start, int64_t count) {
-  const char *bytes = reinterpret_cast<const char*>(start), *last = bytes + count * sizeof(T) - 1;
+  const char *bytes = reinterpret_cast<const char*>(start), *last = bytes + count * sizeof(T) - (count > 0);
   for (; bytes < last; bytes += kCacheLine) __builtin_prefetch(bytes, 1);
   __builtin_prefetch(last, 1);
 }

@@ -1,4 +1,4 @@
-"""Trains a rating model in the style of DLRM (Naumov et al., 2019), with sparse gradients, beside stock PyTorch.
+"""Trains a DLRM-style rating model (Naumov et al., 2019) with sparse gradients, beside stock PyTorch.
 
 The data is MovieLens, or a CSV file whose last column is the rating and whose other columns are categories.
 """

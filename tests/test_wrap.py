@@ -1,3 +1,6 @@
+import copy
+import io
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -156,7 +159,10 @@ def test_modules_convert_in_place():
 
 def test_checkpoints_are_native_and_load_with_another_pattern():
     source, target = sd.wrap(Layer()), sd.wrap(Layer())
-    state = source.state_dict()
+    file = io.BytesIO()
+    torch.save(copy.deepcopy(source.state_dict()), file)
+    assert b"sparse_dispatch" not in file.getvalue()
+    state = torch.load(io.BytesIO(file.getvalue()))
     assert all(type(t) is torch.Tensor and sd.is_sparse(t) for t in state.values())
     target.load_state_dict(state)
     close(target.weight, source.weight)

@@ -33,7 +33,7 @@ def round_stochastically(
 def _epilogue(
     rule: Rule, varies_in_row: tuple[bool, ...], scalars: int, grouped: bool, stochastic: bool
 ) -> Any:
-    """Its operands are the scalars, which end with the seed, and the distinct ids. Its outputs are the tables."""
+    """Its operands are the scalars, ending with the seed, and the distinct ids. It writes the tables."""
     program = program_of(rule, len(varies_in_row), scalars)
     body = ["first = mask & (column == 0)"]
     if grouped:

@@ -161,10 +161,9 @@ return (addmm_default,)""",
         """\
 permute_1 = aten.permute(tangents_1, [1, 0])
 mm_2 = aten.mm(tangents_1, permute_3)
-full_default = aten.full([6, 4], 0, dtype = float32, layout = strided, device = device(type='cpu'), pin_memory = False)
-scatter_add__default = sparse_dispatch.scatter_add_(full_default, [checked_ids], None, None, mm_2, 1)
-addmm_default = aten.addmm(full_default, permute_1, segment_reduce)
-return (addmm_default,)""",
+mm_default = aten.mm(permute_1, segment_reduce)
+scatter_add__default = sparse_dispatch.scatter_add_(mm_default, [checked_ids], None, None, mm_2, 1)
+return (mm_default,)""",
     )
 
 
