@@ -76,7 +76,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if not any(_concerns_us(optimizer, p) for group in optimizer.param_groups for p in group["params"]):
         return args, kwargs
     stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer), state=optimizer.state.copy())  # type: ignore[attr-defined]
+    vars(stand_in).update(vars(optimizer), state=optimizer.state.copy())
     with torch.no_grad():
         stand_in.param_groups = [
             {**group, "params": [_stand_in(optimizer, group, p, stand_in.state) for p in group["params"]]}

@@ -80,9 +80,10 @@ def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None
         rows: Tensor | slice = slice(None)
         g = terms.x.to(acc)
         if terms.ids is not None:
-            rows, groups = terms.ids.unique(return_inverse=True)
+            distinct, groups = terms.ids.unique(return_inverse=True)
+            rows = distinct
             row, col = (
-                Axis(t, n, terms.nnz, g.device) for t, n in [(groups, len(rows)), (terms.sources, len(g))]
+                Axis(t, n, terms.nnz, g.device) for t, n in [(groups, len(distinct)), (terms.sources, len(g))]
             )
             g = g.new_empty((row.size, g.size(1)))
             segment_reduce(row, col, terms.weights, terms.x, acc, IDENTITY, (), [g])

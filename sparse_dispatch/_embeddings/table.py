@@ -35,7 +35,7 @@ class Table(nn.Parameter):
 
     @classmethod
     @never_compiled
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}

@@ -38,7 +38,7 @@ def add_to_dense(dense: Tensor, a: SparseTensor, alpha: Any, in_place: bool) -> 
     ids, *rest = concatenated(pending.parts)
     operator = scatter_add.IN_PLACE_OPERATOR if in_place else scatter_add.OPERATOR
     result = operator(dense, [ids], *rest, alpha)
-    return dense if in_place else result  # type: ignore[no-any-return]
+    return dense if in_place else result
 
 
 def pending_sum(a: Any, b: Any, alpha: Any) -> Pending | None:

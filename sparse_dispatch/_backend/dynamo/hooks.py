@@ -53,7 +53,7 @@ def _is_sparse_lookup(node: Any) -> bool:
     if node.op != "call_function" or not any(node.target is stock for stock in LOOKUPS):
         return False
     table, sparse = table_and_flag(LOOKUPS[node.target], node.args, node.kwargs)
-    example = getattr(table, "meta", {}).get("example_value")
+    example: Any = getattr(table, "meta", {}).get("example_value")
     is_plain = isinstance(example, torch.Tensor) and is_traced(example)
     return sparse is True and is_plain and example.is_floating_point()
 
