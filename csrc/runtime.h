@@ -20,6 +20,14 @@ inline void parallel_for(int64_t tasks, int64_t threads, const Body& body) {
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
+// std::exchange, whose header takes longer to parse than a kernel to build.
+template <class T>
+inline T exchange(T& slot, T value) {
+  const T old = slot;
+  slot = value;
+  return old;
+}
+
 constexpr int64_t kTasksPerThread = 16;
 
 // Enough tasks to even out the threads, but none with less than `grain` of the work.

@@ -1,11 +1,12 @@
 """The kernels in plain torch: for any dtype and device, and for the other kernels to be tested against."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.axis import Axis, offsets_of
 from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue
 from sparse_dispatch.lowering.errors import IndexRangeError
 from sparse_dispatch.lowering.updates import Rule, Update
@@ -57,6 +58,57 @@ def segment_argmax(
         best.scatter_reduce_(0, where, terms, "amax" if sign > 0 else "amin", include_self=False)
         wins = (terms == best.gather(0, where)) | terms.isnan()
         found.scatter_reduce_(0, where, entries.where(wins, row.nnz), "amin")
+
+
+def repeat_indices(
+    sources: Sequence[Tensor | None], steps: Sequence[int], sizes: Sequence[int], output: Tensor
+) -> None:
+    for row, source, step, size in zip(output, sources, steps, sizes, strict=True):
+        ids = torch.arange(size, device=output.device) if source is None else source
+        row.view(-1, size, step).copy_(ids[:, None])
+
+
+def spell_out(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Every position in the ranges of these starts and lengths: the number of its range, and itself."""
+    lengths = lengths.long()
+    owners = torch.repeat_interleave(lengths)
+    shifts = starts - (lengths.cumsum(0) - lengths)
+    return owners, torch.arange(len(owners), device=owners.device).add_(shifts[owners])
+
+
+def take_lines(starts: Tensor, offsets: Tensor, source: Tensor, output: Tensor) -> None:
+    output.copy_(source[spell_out(starts, offsets.diff())[1]])
+
+
+class Factor(NamedTuple):
+    row: Axis
+    col: Axis
+    values: Tensor
+
+
+def _entries_in_rows(ids: Tensor, row: Axis) -> tuple[Tensor, Tensor]:
+    """Each pair of an id and an entry in that row."""
+    offsets, order = row.grouping
+    owners, positions = spell_out(offsets[ids], offsets.diff()[ids])
+    return owners, positions if order is None else order[positions]
+
+
+def sparse_product(a: Factor, b: Factor) -> tuple[Tensor, Tensor, Tensor]:
+    left, right = _entries_in_rows(a.col.ids, b.row)
+    columns = max(b.col.size, 1)
+    keys, slots = (a.row.ids[left].long() * columns + b.col.ids[right]).unique(return_inverse=True)
+    values = a.values.new_zeros(len(keys)).index_add_(0, slots, a.values[left] * b.values[right])
+    return offsets_of(keys // columns, a.row.size, torch.int64), keys % columns, values
+
+
+def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:
+    wanted, right = _entries_in_rows(col.ids, q.row)
+    stored, order = (p.row.ids.long() * p.col.size + p.col.ids).sort(stable=True)
+    keys = row.ids[wanted].long() * p.col.size + q.col.ids[right]
+    starts = torch.searchsorted(stored, keys)
+    pairs, left = spell_out(starts, torch.searchsorted(stored, keys, right=True) - starts)
+    terms = p.values[order[left]] * q.values[right[pairs]]
+    return terms.new_zeros(row.nnz).index_add_(0, wanted[pairs], terms)
 
 
 def check_terms(update: Update) -> None:

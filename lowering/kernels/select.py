@@ -24,5 +24,10 @@ def _tuned_kernels(device_type: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{name}")
 
 
+def kernels_on(device: torch.device) -> ModuleType:
+    """For the kernels that take any dtype."""
+    return _tuned_kernels(device.type)
+
+
 def kernels_for(device: torch.device, dtypes: tuple[torch.dtype, torch.dtype]) -> ModuleType:
     return _tuned_kernels(device.type) if dtypes[0] in FLOATS and dtypes[1] in FLOATS else reference

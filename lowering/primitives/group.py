@@ -1,4 +1,4 @@
-"""group and locate: which entries share a position, within one list of coordinates or between two."""
+"""group, locate and match: which entries share a position, within one list of coordinates or between two."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import axes_of, strictly_increasing
+from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.indices import sort_keys
+from sparse_dispatch.lowering.kernels.reference import spell_out
+from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
 
@@ -28,6 +31,8 @@ def _linear_keys(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[T
 
 
 def _group(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    if coordinates[0].is_cpu and (found := group_entries(coordinates, sizes)):
+        return found.indices[0], found.order, found.offsets  # type: ignore[return-value]
     axes = axes_of(coordinates, sizes, None)
     nnz, device = axes[0].nnz, axes[0].device
     if axes[0].in_order and strictly_increasing(axes):
@@ -59,17 +64,25 @@ class Groups(NamedTuple):
     order: Tensor
     offsets: Tensor
 
+    def of_each_entry(self) -> Tensor:
+        in_order = expand_offsets(self.offsets, self.order.size(0))
+        return torch.empty_like(self.order).scatter(0, self.order, in_order)
+
 
 def group(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Groups:
     """The distinct positions in sorted order. Entries at one position keep their order."""
     return Groups(*_GROUP(coordinates, sizes))
 
 
+def _common_keys(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor, int]:
+    pairs = zip(axes_of(left, sizes, None), axes_of(right, sizes, None), strict=True)
+    keys, bound = _linear_keys([torch.cat([a.ids, b.ids]) for a, b in pairs], sizes)
+    return keys[: len(left[0])], keys[len(left[0]) :], bound
+
+
 def _locate(wanted: Sequence[Tensor], stored: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
-    pairs = zip(axes_of(wanted, sizes, None), axes_of(stored, sizes, None), strict=True)
-    keys, _ = _linear_keys([torch.cat([a.ids, b.ids]) for a, b in pairs], sizes)
-    count = stored[0].numel()
-    wanted_keys, stored_keys = keys.split([wanted[0].numel(), count])
+    wanted_keys, stored_keys, _ = _common_keys(wanted, stored, sizes)
+    count = len(stored_keys)
     found = torch.searchsorted(stored_keys, wanted_keys)
     padded = torch.cat([stored_keys, stored_keys.new_full((1,), -1)])
     return found.masked_fill_(padded[found] != wanted_keys, count)
@@ -81,3 +94,22 @@ locate = define(
     _locate,
     lambda wanted, stored, sizes: wanted[0].new_empty(wanted[0].shape, dtype=torch.int64),
 )
+
+
+def _match(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    wanted, stored, bound = _common_keys(left, right, sizes)
+    order = None
+    if (stored[1:] < stored[:-1]).any():
+        stored, order = sort_keys(stored, bound)
+    starts = torch.searchsorted(stored, wanted)
+    owners, positions = spell_out(starts, torch.searchsorted(stored, wanted, right=True) - starts)
+    return owners, positions if order is None else order[positions].long()
+
+
+def _match_fake(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    owners = left[0].new_empty(new_data_dependent_size(), dtype=torch.int64)
+    return owners, torch.empty_like(owners)
+
+
+# Every pair of a left and a right entry at one position, sorted by the left entry and then by the right.
+match = define("match(Tensor[] left, Tensor[] right, SymInt[] sizes) -> (Tensor, Tensor)", _match, _match_fake)

@@ -1,12 +1,14 @@
 """Operators that check index tensors, or convert between their forms."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis, axes_of, axis_of, offsets_of, strictly_increasing
-from sparse_dispatch.lowering.errors import PatternError
+from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import assert_in_graph, is_traced, new_data_dependent_size
 
@@ -69,4 +71,41 @@ true_positions = define(
     "true_positions(Tensor mask) -> Tensor",
     lambda mask: mask.nonzero().t().clone(memory_format=torch.contiguous_format),
     lambda mask: mask.new_empty((mask.dim(), new_data_dependent_size()), dtype=torch.int64),
+)
+
+
+def _join_batches(offsets: Tensor, nnz: int) -> Tensor:
+    rows = offsets.reshape(math.prod(offsets.shape[:-1]), offsets.size(-1))
+    if (wrong := (rows[:, 0] != 0) | (rows[:, -1] != nnz)).any():
+        batch = int(wrong.nonzero()[0])
+        raise PatternError(
+            f"the offsets of each batch must run from 0 to its {nnz} entries, but those of batch {batch} run "
+            f"from {int(rows[batch, 0])} to {int(rows[batch, -1])}"
+        )
+    starts = torch.arange(len(rows) + 1, device=offsets.device) * nnz
+    return torch.cat([(rows[:, :-1] + starts[:-1, None]).flatten(), starts[-1:]])
+
+
+# The offsets of a batch of matrices with `nnz` entries each, as those of one matrix with all their lines.
+join_batches = define(
+    "join_batches(Tensor offsets, SymInt nnz) -> Tensor",
+    _join_batches,
+    lambda offsets, nnz: offsets.new_empty(math.prod(offsets.shape[:-1]) * (offsets.size(-1) - 1) + 1, dtype=torch.int64),
+)
+
+
+def _chosen_ids(index: Tensor, size: int, dim: int, name: str) -> Tensor:
+    if (ids := copy_if_valid(index, size, torch.int64)) is not None:
+        return ids
+    ids = index.long().contiguous()
+    if (outside := (ids < -size) | (ids >= size)).any():
+        raise IndexRangeError(f"{name}: index {int(ids[outside][0])} is out of range for dimension {dim}, of size {size}")
+    return ids.where(ids >= 0, ids + size)
+
+
+# A user's 1-D index, checked, with negative ids counted from the end.
+chosen_ids = define(
+    "chosen_ids(Tensor index, SymInt size, int dim, str name) -> Tensor",
+    _chosen_ids,
+    lambda index, *_: index.new_empty(index.shape, dtype=torch.int64),
 )

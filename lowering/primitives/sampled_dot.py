@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
@@ -60,6 +61,10 @@ class _SampledDot(torch.autograd.Function):
         if ctx.needs_input_grad[4]:
             grad_q = segment_reduce(entries.transposed(), grad, p.conj(), q.size(0), q.dtype)
         return None, None, None, grad_p, grad_q, None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        return one_at_a_time(_SampledDot.apply, info, dims, arguments), 0
 
 
 def sampled_dot(entries: Entries, p: Tensor, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:

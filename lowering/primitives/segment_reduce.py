@@ -10,6 +10,7 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights
 
@@ -109,6 +110,14 @@ class _SegmentReduce(torch.autograd.Function):
             conjugate = None if weights is None else weights.conj()
             grad_x = segment_reduce(entries.transposed(), conjugate, grad, ctx.columns, ctx.x_dtype)
         return None, None, None, grad_weights, grad_x, None, None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        if any(dim is not None for dim in dims[:4]):
+            return one_at_a_time(_SegmentReduce.apply, info, dims, arguments), 0
+        *matrix, x, rows, dtype = arguments
+        x = x.movedim(dims[4], 1)  # the batch becomes more columns
+        return _SegmentReduce.apply(*matrix, x.flatten(1), rows, dtype).view(rows, *x.shape[1:]), 1
 
 
 def segment_reduce(

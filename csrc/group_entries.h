@@ -1,0 +1,153 @@
+// Sorts entries by position, and finds the distinct positions.
+//
+// One pass shares the entries out into buckets by the top bits of their position. Each bucket is then sorted
+// in the cache. Stage 0 does that and counts, so that the launcher can allocate what stage 1 writes.
+#pragma once
+
+#include "runtime.h"
+#include "vec.h"
+
+namespace sd {
+
+// Config names the types Id, Distinct, and Value and Acc (void to list each group instead of summing it), and the
+// constants kDims and kCompressed.
+template <class Config>
+struct GroupEntries {
+  using Value = typename Config::Value;
+  static constexpr int kDims = Config::kDims, kDigitBits = 9;
+  static constexpr int64_t kSmallBucket = 1 << 13;
+
+  struct Dimension {
+    const typename Config::Id* ids;
+    // If kCompressed, the first dimension's is zeroed and takes the count of each id, one place late.
+    typename Config::Distinct* distinct;
+    int64_t size, shift, mask;
+  };
+
+  // In the order in which the launcher packs them.
+  Dimension dims[kDims];
+  uint64_t *words, *scratch;  // count each; a word is the low bits of a position, then the entry's number
+  int64_t* cursors;  // threads << bucket_bits
+  int64_t *starts, *firsts;  // each bucket's first word and first group, and then the totals
+  const Value* values;
+  Value* sums;
+  int64_t *order, *offsets;
+  int64_t count, bucket_bits, low_bits, sorted_bits, entry_bits, stage, threads;
+
+  bool share_out() const {
+    const int64_t buckets = int64_t(1) << bucket_bits, tasks = count < (1 << 14) ? 1 : threads;
+    bool valid = true;
+    const auto each_entry = [&](const auto& visit) {
+      parallel_for(tasks, threads, [&](int64_t task) {
+        const GroupEntries self = *this;
+        int64_t* __restrict cursor = cursors + task * buckets;
+        for (int64_t k = count * task / tasks, end = count * (task + 1) / tasks; k < end; ++k) {
+          uint64_t key = 0;
+          for (const Dimension& dim : self.dims) {
+            if (uint64_t(dim.ids[k]) >= uint64_t(dim.size)) return __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
+            key |= uint64_t(dim.ids[k]) << dim.shift;
+          }
+          visit(key << self.entry_bits | k, cursor[key >> self.low_bits]++);
+        }
+      });
+    };
+    std::memset(cursors, 0, tasks * buckets * sizeof *cursors);
+    each_entry([](uint64_t, int64_t) {});
+    if (!valid) return false;
+    int64_t start = 0;
+    for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+      starts[bucket] = start;
+      for (int64_t task = 0; task < tasks; ++task) start += exchange(cursors[task * buckets + bucket], start);
+    }
+    starts[buckets] = count;
+    advise_huge_pages(words, count * sizeof *words);
+    each_entry([to = words](uint64_t word, int64_t at) { to[at] = word; });
+    return valid;
+  }
+
+  // Stable. The lowest `sorted_bits` of the positions are known to be in order already.
+  void sort_bucket(uint64_t* bucket, int64_t size, uint64_t* spare) const {
+    if (size <= 24) {
+      for (int64_t i = 1; i < size; ++i) {
+        const uint64_t word = bucket[i];
+        int64_t at = i;
+        for (; at > 0 && bucket[at - 1] > word; --at) bucket[at] = bucket[at - 1];
+        bucket[at] = word;
+      }
+      return;
+    }
+    const int bits = low_bits - sorted_bits, passes = (bits + kDigitBits - 1) / kDigitBits;
+    uint64_t *from = bucket, *to = spare;
+    for (int pass = 0; pass < passes; ++pass) {
+      const int done = bits * pass / passes, shift = entry_bits + sorted_bits + done;
+      const uint32_t mask = (1u << (bits * (pass + 1) / passes - done)) - 1;
+      uint32_t cursor[1 << kDigitBits], start = 0;
+      std::memset(cursor, 0, (mask + 1) * sizeof *cursor);
+      for (int64_t i = 0; i < size; ++i) ++cursor[from[i] >> shift & mask];
+      for (uint32_t digit = 0; digit <= mask; ++digit) start += exchange(cursor[digit], start);
+      for (int64_t i = 0; i < size; ++i) to[cursor[from[i] >> shift & mask]++] = from[i];
+      from = exchange(to, from);
+    }
+    if (from != bucket) std::memcpy(bucket, from, size * sizeof *from);
+  }
+
+  void sort_and_count(int64_t bucket) const {
+    uint64_t spare[kSmallBucket], *first = words + starts[bucket];
+    const int64_t size = starts[bucket + 1] - starts[bucket], shift = entry_bits;
+    sort_bucket(first, size, size <= kSmallBucket ? spare : scratch + starts[bucket]);
+    int64_t groups = size > 0;
+    for (int64_t i = 1; i < size; ++i) groups += (first[i] ^ first[i - 1]) >> shift != 0;
+    firsts[bucket + 1] = groups;
+  }
+
+  void write(int64_t bucket) const {
+    const uint64_t entry_mask = (uint64_t(1) << entry_bits) - 1;
+    for (int64_t k = starts[bucket], end = starts[bucket + 1], group = firsts[bucket]; k < end; ++group) {
+      const uint64_t low = words[k] >> entry_bits, key = uint64_t(bucket) << low_bits | low;
+      for (int d = 0; d < kDims; ++d) {
+        const int64_t id = key >> dims[d].shift & dims[d].mask;
+        if (Config::kCompressed && d == 0) ++dims[d].distinct[id + 1];
+        else dims[d].distinct[group] = id;
+      }
+      if constexpr (std::is_void_v<Value>) {
+        offsets[group] = k;
+        do order[k] = words[k] & entry_mask;
+        while (++k < end && words[k] >> entry_bits == low);
+      } else {
+        using Acc = typename Config::Acc;
+        __builtin_prefetch(values + (words[min(k + 32, count - 1)] & entry_mask));
+        double sum = load_one<Acc>(values + (words[k] & entry_mask));
+        while (++k < end && words[k] >> entry_bits == low) sum += load_one<Acc>(values + (words[k] & entry_mask));
+        store(sums + group, Vec<Acc, 1>{Acc(sum)});
+      }
+    }
+  }
+
+  // False if an index is out of range.
+  bool run() const {
+    const int64_t buckets = int64_t(1) << bucket_bits;
+    if (stage == 0) {
+      if (!share_out()) return false;
+      parallel_for(buckets, threads, [this](int64_t bucket) { sort_and_count(bucket); });
+      firsts[0] = 0;
+      for (int64_t bucket = 0; bucket < buckets; ++bucket) firsts[bucket + 1] += firsts[bucket];
+      return true;
+    }
+    const int64_t groups = firsts[buckets], tasks = min(buckets, 4 * threads);
+    for (int d = Config::kCompressed; d < kDims; ++d) advise_huge_pages(dims[d].distinct, groups * sizeof *dims->distinct);
+    if constexpr (std::is_void_v<Value>) {
+      advise_huge_pages(order, count * sizeof *order);
+      advise_huge_pages(offsets, groups * sizeof *offsets);
+      offsets[groups] = count;
+    } else {
+      advise_huge_pages(sums, groups * sizeof *sums);
+    }
+    parallel_for(tasks, threads, [&](int64_t task) {
+      const GroupEntries self = *this;
+      for (int64_t bucket = buckets * task / tasks; bucket < buckets * (task + 1) / tasks; ++bucket) self.write(bucket);
+    });
+    return true;
+  }
+};
+
+}  // namespace sd

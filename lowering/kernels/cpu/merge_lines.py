@@ -1,0 +1,41 @@
+"""The launcher of csrc/merge_lines.h."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import checked_offsets
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.kernels.build import Kernel, build
+from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+
+
+@functools.cache
+def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
+    return build("merge_lines", declarations(Index=index, Value=value, Acc=accumulation_dtype(value)), 13)
+
+
+def merge_lines(a: Sequence[Tensor], b: Sequence[Tensor], alpha: float) -> list[Tensor] | None:
+    """Each matrix is its offsets, ids and values. None if the kernel cannot be built."""
+    lines, values = len(a[0]) - 1, a[2]
+    narrow = a[1].dtype == b[1].dtype == torch.int32 and len(a[1]) + len(b[1]) < 2**31
+    index = torch.int32 if narrow else torch.int64
+    if (kernel := _kernel(index, values.dtype)) is None:
+        return None
+    operands = []
+    for offsets, ids, x in (a, b):  # ids are only compared and copied, so they need no check
+        operands += [checked_offsets(offsets, lines, len(ids), "row", index), ids.to(index), x]
+    operands = [t.contiguous() for t in operands]
+    scale = values.new_tensor(alpha, dtype=accumulation_dtype(values.dtype))
+
+    def launch(stage: int, *result: Tensor | None) -> None:
+        kernel(*map(address_of, (*operands, *result, scale)), lines, stage, torch.get_num_threads())
+
+    offsets = values.new_zeros(lines + 1, dtype=index)
+    launch(0, offsets, None, None)
+    total = int(offsets.cumsum_(0)[-1])
+    result = [offsets, offsets.new_empty(total), values.new_empty(total)]
+    launch(1, *result)
+    return result

@@ -1,0 +1,69 @@
+"""The launchers of csrc/sparse_product.h."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.kernels import reference
+from sparse_dispatch.lowering.kernels.build import Kernel, build
+from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+from sparse_dispatch.lowering.kernels.reference import Factor
+
+_COUNT, _MULTIPLY, _SAMPLE = range(3)
+
+
+@functools.cache
+def _kernel(index: torch.dtype, output: torch.dtype, acc: torch.dtype) -> Kernel | None:
+    return build("sparse_product", declarations(Index=index, Output=output, Acc=acc), fields=15)
+
+
+def _by_row(row: Axis, col: Axis, index: torch.dtype) -> list[Tensor]:
+    ids = row.grouped_ids(col)
+    return [row.grouping.offsets.to(index), (col.ids if ids is None else ids).to(index)]
+
+
+def _operands(factors: Sequence[Factor], index: torch.dtype) -> list[Tensor]:
+    operands = []
+    for row, col, values in factors:
+        order = row.grouping.order
+        operands += [*_by_row(row, col, index), values.contiguous() if order is None else values[order]]
+    return operands
+
+
+def _index_for(*axes: Axis) -> torch.dtype:
+    return index_dtype(max(max(axis.size, axis.nnz) for axis in axes))
+
+
+def _launch(kernel: Kernel, stage: int, tensors: Sequence[Tensor | None], rows: int, columns: int) -> None:
+    values = tensors[2]
+    assert values is not None
+    threads = min(torch.get_num_threads(), 1 + len(values) // 256)
+    sums = None if stage == _COUNT else values.new_zeros((threads, columns))
+    marks = values.new_zeros((threads, columns // 32 + 64 if stage == _MULTIPLY else columns), dtype=torch.int64)
+    kernel(*map(address_of, (*tensors, sums, marks)), rows, columns, stage, threads)
+
+
+def sparse_product(a: Factor, b: Factor) -> tuple[Tensor, Tensor, Tensor]:
+    index = _index_for(*a[:2], *b[:2])
+    if (kernel := _kernel(index, torch.int64, a.values.dtype)) is None:
+        return reference.sparse_product(a, b)
+    operands, shape = _operands([a, b], index), (a.row.size, b.col.size)
+    offsets = a.values.new_zeros(a.row.size + 1, dtype=torch.int64)
+    _launch(kernel, _COUNT, [*operands, offsets, None, None], *shape)
+    total = int(offsets.cumsum_(0)[-1])
+    result = offsets, offsets.new_empty(total), a.values.new_empty(total)
+    _launch(kernel, _MULTIPLY, [*operands, *result], *shape)
+    return result
+
+
+def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:
+    index = _index_for(row, col, *p[:2], *q[:2])
+    if (kernel := _kernel(index, index, p.values.dtype)) is None:
+        return reference.sampled_sparse_dot(row, col, p, q)
+    dots, order = p.values.new_empty(row.nnz), row.grouping.order
+    _launch(kernel, _SAMPLE, [*_operands([p, q], index), *_by_row(row, col, index), dots], row.size, p.col.size)
+    return dots if order is None else torch.empty_like(dots).index_put_((order,), dots)

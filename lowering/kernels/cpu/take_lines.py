@@ -1,0 +1,22 @@
+"""The launcher of csrc/take_lines.h."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.kernels import reference
+from sparse_dispatch.lowering.kernels.build import Kernel, build
+
+
+@functools.cache
+def _kernel() -> Kernel | None:
+    return build("take_lines", "", fields=7)
+
+
+def take_lines(starts: Tensor, offsets: Tensor, source: Tensor, output: Tensor) -> None:
+    if (kernel := _kernel()) is None:
+        return reference.take_lines(starts, offsets, source, output)
+    source = source.resolve_conj().resolve_neg().contiguous()
+    pointers = [t.data_ptr() for t in (starts, offsets, source, output)]
+    kernel(*pointers, output.nbytes // len(output), len(starts), torch.get_num_threads())

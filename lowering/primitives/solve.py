@@ -1,0 +1,76 @@
+"""solve: x such that a @ x = b, by SciPy's SuperLU, in double precision and on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.primitives.batching import one_at_a_time
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
+from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
+
+_TRANSPOSED = {"general": "general", "lower": "upper", "upper": "lower"}
+
+
+def _implementation(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: str) -> Tensor:
+    import scipy.sparse.linalg  # takes a third of a second
+
+    size, wide = b.size(0), torch.promote_types(b.dtype, torch.float64)
+    axes = Entries(row, col).axes(size, size, b.device)
+    checked_weights("solve", values, axes[0])
+    if not b.numel():
+        return b.new_empty(b.shape)
+    if values.isnan().any():  # which SuperLU would call singular
+        return b.new_full(b.shape, torch.nan)
+    data, rhs = (x.to(wide).numpy(force=True) for x in (values, b))
+    a = scipy.sparse.csc_array((data, tuple(axis.ids.numpy(force=True) for axis in axes)), (size, size))
+    try:
+        if form == "general":
+            x = scipy.sparse.linalg.splu(a).solve(rhs)
+        else:
+            x = scipy.sparse.linalg.spsolve_triangular(a, rhs, lower=form == "lower")
+    except (RuntimeError, ValueError) as error:
+        if "singular" not in str(error):
+            raise
+        raise torch.linalg.LinAlgError("solve: the matrix is singular") from None
+    return b.new_empty(b.shape).copy_(torch.from_numpy(x))
+
+
+_OPERATOR = define(
+    "solve(Tensor row, Tensor col, Tensor values, Tensor b, str form) -> Tensor",
+    _implementation,
+    lambda row, col, values, b, form: b.new_empty(b.shape),
+)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return _OPERATOR(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.form = inputs[4]
+        ctx.save_for_backward(*inputs[:3], output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        row, col, values, x = ctx.saved_tensors
+        grad_b = solve(col, row, values.conj(), grad, _TRANSPOSED[ctx.form])
+        grad_values = -sampled_dot(Entries(row, col), grad_b, x.conj()) if ctx.needs_input_grad[2] else None
+        return None, None, grad_values, grad_b, None
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        if any(dim is not None for dim in dims[:3]):
+            return one_at_a_time(solve, info, dims, arguments), 0
+        row, col, values, b, form = arguments
+        b = b.movedim(dims[3], 1)
+        return solve(row, col, values, b.flatten(1), form).view(b.shape), 1
+
+
+def solve(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: str) -> Tensor:
+    """Differentiable. `b` is a matrix, and `form` is "general", "lower" or "upper"."""
+    x: Tensor = (_Solve.apply if needs_autograd(values, b) else _OPERATOR)(row, col, values, b, form)
+    return x

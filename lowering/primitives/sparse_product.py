@@ -1,0 +1,159 @@
+"""The product of two sparse matrices, and sampled_sparse_dot, which is its derivative and its own."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.kernels.reference import Factor
+from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.batching import one_at_a_time
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
+from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
+
+
+class Matrix(NamedTuple):
+    row: Tensor
+    col: Tensor
+    layout: str
+    values: Tensor
+
+    @property
+    def entries(self) -> Entries:
+        return Entries(*self[:3])
+
+    def with_values(self, values: Tensor) -> "Matrix":
+        return self._replace(values=values)
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.col, self.row, self.entries.transposed().layout, self.values)
+
+
+def _schema(name: str) -> str:
+    return f"Tensor {name}_row, Tensor {name}_col, str {name}_layout, Tensor {name}"
+
+
+def _factors(a: Matrix, a_shape: tuple[int, int], b: Matrix, b_shape: tuple[int, int]) -> list[Factor]:
+    acc, factors = accumulation_dtype(a.values.dtype, b.values.dtype), []
+    for matrix, shape in ((a, a_shape), (b, b_shape)):
+        row, col = matrix.entries.axes(*shape, a.values.device)
+        checked_weights("sparse_product", matrix.values, row)
+        factors.append(Factor(row, col, matrix.values.to(acc)))
+    return factors
+
+
+def _product(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    rows, inner, columns = arguments[8:]
+    a, b = _factors(Matrix(*arguments[:4]), (rows, inner), Matrix(*arguments[4:8]), (inner, columns))
+    result: tuple[Tensor, Tensor, Tensor] = kernels_for(a.row.device, (a.values.dtype,) * 2).sparse_product(a, b)
+    return result
+
+
+def _new_values(a: Tensor, b: Tensor, length: Any) -> Tensor:
+    return a.new_empty(length, dtype=accumulation_dtype(a.dtype, b.dtype))
+
+
+def _product_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    a, b, total = arguments[3], arguments[7], new_data_dependent_size()
+    offsets = a.new_empty(arguments[8] + 1, dtype=torch.int64)
+    return offsets, offsets.new_empty(total), _new_values(a, b, total)
+
+
+_SIZES = "SymInt rows, SymInt inner, SymInt columns"
+
+_PRODUCT = define(
+    f"sparse_product({_schema('a')}, {_schema('b')}, {_SIZES}) -> (Tensor, Tensor, Tensor)", _product, _product_fake
+)
+
+
+def _dots(row: Tensor, col: Tensor, layout: str, *rest: Any) -> Tensor:
+    rows, inner, columns = rest[8:]
+    p, q = _factors(Matrix(*rest[:4]), (rows, inner), Matrix(*rest[4:8]), (columns, inner))
+    axes = Entries(row, col, layout).axes(rows, columns, p.row.device)
+    dots: Tensor = kernels_for(p.row.device, (p.values.dtype,) * 2).sampled_sparse_dot(*axes, p, q)
+    return dots
+
+
+_DOTS = define(
+    f"sampled_sparse_dot(Tensor row, Tensor col, str layout, {_schema('p')}, {_schema('q')}, {_SIZES}) -> Tensor",
+    _dots,
+    lambda row, col, layout, *rest: _new_values(rest[3], rest[7], (col if layout == "csr" else row).size(0)),
+)
+
+
+def _gradients(a: Matrix, b: Matrix, grad: Matrix, sizes: Any, needed: tuple[bool, bool]) -> list[Any]:
+    """Of a @ b. Each visits the terms that the product did."""
+    rows, inner, columns = sizes
+    a_bar, b_bar = a.with_values(a.values.conj()), b.with_values(b.values.conj())
+    problems = [
+        (a.entries, grad, b_bar, (rows, columns, inner)),
+        (b.entries.transposed(), grad.transposed(), a_bar.transposed(), (columns, rows, inner)),
+    ]
+    return [_sampled_sparse_dot(*problem) if need else None for problem, need in zip(problems, needed, strict=True)]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return _PRODUCT(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.layouts, ctx.sizes = (inputs[2], inputs[6]), inputs[8:]
+        ctx.save_for_backward(*inputs[:2], *inputs[3:6], inputs[7], *output[:2])
+        ctx.mark_non_differentiable(*output[:2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, _offsets: None, _ids: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        a_row, a_col, a, b_row, b_col, b, offsets, ids = ctx.saved_tensors
+        grads: list[Any] = [None] * 11
+        if grad is not None:
+            factors = Matrix(a_row, a_col, ctx.layouts[0], a), Matrix(b_row, b_col, ctx.layouts[1], b)
+            needed = ctx.needs_input_grad[3], ctx.needs_input_grad[7]
+            grads[3], grads[7] = _gradients(*factors, Matrix(offsets, ids, "csr", grad), ctx.sizes, needed)
+        return tuple(grads)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        offsets, ids, values = one_at_a_time(_Product.apply, info, dims, arguments)
+        return (offsets[0], ids[0], values), (None, None, 0)
+
+
+class _Dots(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return _DOTS(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.layouts, ctx.sizes = (inputs[2], inputs[5], inputs[9]), inputs[11:]
+        ctx.save_for_backward(*(x for x in inputs[:11] if isinstance(x, Tensor)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        row, col, p_row, p_col, p, q_row, q_col, q = ctx.saved_tensors
+        factors = Matrix(p_row, p_col, ctx.layouts[1], p), Matrix(q_row, q_col, ctx.layouts[2], q).transposed()
+        needed = ctx.needs_input_grad[6], ctx.needs_input_grad[10]
+        grads: list[Any] = [None] * 14
+        grads[6], grads[10] = _gradients(*factors, Matrix(row, col, ctx.layouts[0], grad), ctx.sizes, needed)
+        return tuple(grads)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        return one_at_a_time(_Dots.apply, info, dims, arguments), 0
+
+
+def _sampled_sparse_dot(entries: Entries, p: Matrix, q: Matrix, sizes: tuple[int, int, int]) -> Tensor:
+    """out[k] = dot(p[row[k]], q[col[k]]), for `p` of rows x inner and `q` of columns x inner."""
+    dots: Tensor = (_Dots.apply if needs_autograd(p.values, q.values) else _DOTS)(*entries, *p, *q, *sizes)
+    return dots
+
+
+def sparse_product(a: Matrix, b: Matrix, rows: int, inner: int, columns: int) -> Matrix:
+    """Differentiable. A coalesced CSR matrix in the accumulation dtype, with every entry that has a term."""
+    call = _Product.apply if needs_autograd(a.values, b.values) else _PRODUCT
+    offsets, ids, values = call(*a, *b, rows, inner, columns)
+    return Matrix(offsets, ids, "csr", values)
