@@ -1,17 +1,20 @@
-"""What rules do with a tensor's entries, whatever its layout. All of it is differentiable."""
+"""What rules do with a tensor's entries, whatever its layout; see Note [Entries]. All is differentiable."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
-from sparse_dispatch._layout import COMPRESSED_DIM, COO
-from sparse_dispatch._pattern import Pattern
+from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, Format
+from sparse_dispatch._pattern import Block, Pattern, ravel
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import index_dtype, is_inexact
+from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.primitives.group import Groups, group, locate
-from sparse_dispatch.lowering.primitives.indices import true_positions
+from sparse_dispatch.lowering.primitives.indices import compress_ids, true_positions
+from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.torch_internals import surely
@@ -26,68 +29,140 @@ def sum_rows(entries: Entries, x: Tensor, rows: int) -> Tensor:
 
 def take_rows(x: Tensor, ids: Tensor) -> Tensor:
     """x[ids], whose gradient is summed in float32 and in a fixed order, unlike that of indexing."""
-    return sum_rows(Entries(None, ids), x, ids.size(0)) if tracks_gradient(x) else x.index_select(0, ids)
+    return sum_rows(Entries(None, ids), x, ids.size(0)) if tracks_gradient(x) else x[ids]
 
 
-def _grouped(layout: torch.layout, shape: Sequence[int], ids: Sequence[Tensor]) -> tuple[Pattern, Groups]:
-    if COMPRESSED_DIM[layout] == 1:
-        groups = group(ids[::-1], shape[::-1])
-        return Pattern.from_sorted(layout, shape, groups.distinct.unbind()[::-1]), groups
-    groups = group(ids, shape)
-    if layout == COO:
+def zero_ids(values: Tensor) -> Tensor:
+    return torch.zeros(values.size(0), dtype=torch.int64, device=values.device)
+
+
+def group_by(ids: Sequence[Tensor], shape: Sequence[int], values: Tensor) -> Groups:
+    """`group`, also for no dimensions at all."""
+    groups = group(ids or [zero_ids(values)], shape or [1])
+    return groups if ids else groups._replace(distinct=groups.distinct[:0])
+
+
+def _sort_keys(format: Format, shape: Sequence[int], ids: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+    """What the format sorts by: the coordinates, or the line and the place in it."""
+    ids, shape = list(ids), list(shape)
+    if format.layout == COO:
+        return ids, shape
+    for dim, side in zip((-2, -1), format.blocksize or (), strict=False):
+        ids[dim], shape[dim] = ids[dim] // side, shape[dim] // side
+    if COMPRESSED_DIM[format.layout]:
+        ids[-2:], shape[-2:] = ids[:-3:-1], shape[:-3:-1]
+    return [ravel(ids[:-1], shape[:-1]), ids[-1]], [math.prod(shape[:-1]), shape[-1]]
+
+
+def pattern_of(format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor) -> tuple[Pattern, Groups]:
+    """The coalesced pattern that covers these entries, and the entries of each position or block."""
+    keys, sizes = _sort_keys(format, shape, ids)
+    groups = group_by(keys, sizes, values)
+    if format.layout == COO:
         return Pattern.coo(groups.distinct, shape, True), groups
-    return Pattern.from_sorted(layout, shape, groups.distinct.unbind()), groups
+    offsets, block = compress_ids(groups.distinct[0], sizes[0]), format.blocksize and Block(*format.blocksize)
+    return Pattern.compressed(format.layout, shape, offsets, groups.distinct[1].clone(), True, block), groups
 
 
-def from_entries(
-    layout: torch.layout, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor
+def _in_one_kernel(
+    format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor, source: Pattern | None
+) -> tuple[Pattern, Tensor] | None:
+    if format.blocksize or not (ids and can_skip_operators(values)):
+        return None
+    index: torch.dtype | None = None
+    if format.layout != COO:
+        is_narrow = source is not None and source.indices[0].dtype == source.indices[1].dtype == torch.int32
+        index = index_dtype(max(*shape, len(values))) if is_narrow else torch.int64
+    last_is_sorted = source is not None and source.is_coalesced and not source.block
+    if (found := group_entries(*_sort_keys(format, shape, ids), values, index, last_is_sorted)) is None:
+        return None
+    assert found.sums is not None
+    if index is None:
+        return Pattern.coo(found.indices[0], shape, True), found.sums
+    return Pattern.compressed(format.layout, shape, found.indices[0], found.indices[1]), found.sums
+
+
+def _summed(
+    format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor, source: Pattern | None = None
+) -> tuple[Pattern, Tensor]:
+    if found := _in_one_kernel(format, shape, ids, values, source):
+        return found
+    pattern, groups = pattern_of(format, shape, ids, values)
+    entries = Entries(groups.offsets, groups.order, "csr")
+    if format.blocksize:
+        rows, columns = format.blocksize
+        entries = Entries((groups.of_each_entry() * rows + ids[-2] % rows) * columns + ids[-1] % columns, None)
+    return pattern, sum_rows(entries, values, pattern.nnz)
+
+
+def from_entries(format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor) -> SparseTensor:
+    """A coalesced tensor from entries in any order; duplicates add, and zeros fill up blocks."""
+    return from_values(*_summed(format, shape, ids, values))
+
+
+def _made_distinct(
+    pattern: Pattern, values: Tensor, merge: Callable[[Pattern, Tensor], tuple[Pattern, Tensor]]
 ) -> SparseTensor:
-    """A coalesced tensor from entries in any order; duplicates add."""
-    pattern, groups = _grouped(layout, shape, ids)
-    return from_values(pattern, sum_rows(Entries(groups.offsets, groups.order, "csr"), values, pattern.nnz))
+    if pattern.block is None:
+        return from_values(*merge(pattern, values))
+    blocks, values = merge(pattern.of_blocks(), values.unflatten(0, (pattern.index_count, pattern.block_area)))
+    return from_values(blocks.with_blocks_of(pattern), values.flatten(0, 1))
 
 
 def without_repeats(pattern: Pattern, values: Tensor) -> SparseTensor:
     """A coalesced tensor from entries whose duplicates repeat one value, as gradients do."""
-    if pattern.is_coalesced:
-        return from_values(pattern, values)
-    distinct, groups = _grouped(pattern.layout, pattern.shape, pattern.coordinates())
-    return from_values(distinct, take_rows(values, groups.order[groups.offsets[:-1]]))
+
+    def first_of_each(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
+        distinct, groups = pattern_of(pattern.format, pattern.shape, pattern.coordinates(), values)
+        return distinct, take_rows(values, groups.order[groups.offsets[:-1]])
+
+    return from_values(pattern, values) if pattern.is_coalesced else _made_distinct(pattern, values, first_of_each)
 
 
 def coalesced(a: SparseTensor) -> SparseTensor:
-    pattern = a._pattern
-    if pattern.is_coalesced:
+    if a._pattern.is_coalesced:
         return a
-    return from_entries(pattern.layout, pattern.shape, pattern.coordinates(), values_of(a))
+    return _made_distinct(a._pattern, values_of(a), lambda p, x: _summed(p.format, p.shape, p.coordinates(), x, p))
 
 
-def in_layout(a: SparseTensor, layout: torch.layout) -> SparseTensor:
-    """Coalesced, unless the layout is already that of `a`."""
+def summable(a: SparseTensor) -> SparseTensor:
+    """For linear operations, which can leave duplicates alone unless their sum saturates or wraps around."""
+    return a if is_inexact(a.dtype) else coalesced(a)
+
+
+def in_format(a: SparseTensor, format: Format) -> SparseTensor:
+    """Coalesced, unless the format is already that of `a`."""
     pattern = a._pattern
-    if layout == pattern.layout:
+    if format == pattern.format:
         return a
-    if pattern.is_coalesced and COMPRESSED_DIM[layout] != 1 and pattern.compressed_dim != 1:
-        return from_values(Pattern.from_sorted(layout, pattern.shape, pattern.coordinates()), values_of(a))
-    return from_entries(layout, pattern.shape, pattern.coordinates(), values_of(a))
+    if format.layout in (COO, CSR) and pattern.is_row_major:
+        return from_values(Pattern.from_sorted(format.layout, pattern.shape, pattern.coordinates()), values_of(a))
+    return from_values(*_summed(format, pattern.shape, pattern.coordinates(), values_of(a), pattern))
 
 
 def to_dense(a: SparseTensor) -> Tensor:
     a = coalesced(a)
-    values = values_of(a)
-    return values.new_zeros(a.shape).index_put_(tuple(a._pattern.coordinates()), values)
+    values, ids = values_of(a), a._pattern.coordinates()
+    if not ids:
+        return values.sum(0, dtype=values.dtype)
+    return values.new_zeros(a.shape).index_put_(tuple(ids), values)
 
 
-def from_dense(x: Tensor, layout: torch.layout, sparse_dims: int) -> SparseTensor:
-    stored = x != 0 if sparse_dims == x.dim() else (x != 0).flatten(sparse_dims).any(-1)
-    by_column = COMPRESSED_DIM[layout] == 1
-    positions = true_positions(stored.t() if by_column else stored)
-    ids = positions.unbind()[::-1] if by_column else positions.unbind()
+def from_dense(x: Tensor, format: Format, sparse_dims: int) -> SparseTensor:
     shape = x.shape[:sparse_dims]
-    pattern = (
-        Pattern.coo(positions, shape, True) if layout == COO else Pattern.from_sorted(layout, shape, ids)
-    )
-    return from_values(pattern, x[tuple(ids)])
+    stored = x != 0 if sparse_dims == x.dim() else (x != 0).flatten(sparse_dims).any(-1)
+    if format.layout == COO:
+        pattern = Pattern.coo(true_positions(stored), shape, True)
+    else:
+        block = format.blocksize and Block(*format.blocksize)
+        if block:
+            stored = stored.unflatten(-1, (shape[-1] // block.columns, block.columns)).any(-1)
+            stored = stored.unflatten(-2, (shape[-2] // block.rows, block.rows)).any(-2)
+        stored = stored.mT if COMPRESSED_DIM[format.layout] else stored
+        lines = Pattern.from_sorted(CSR, stored.shape, true_positions(stored).unbind())
+        pattern = Pattern.compressed(format.layout, shape, lines.offsets, lines.plain_ids.clone(), True, block)
+    ids = pattern.coordinates()
+    return from_values(pattern, x[tuple(ids)] if ids else x.expand(pattern.nnz, *x.shape).clone())
 
 
 def _sample_dense(x: Tensor, pattern: Pattern) -> Tensor:
@@ -96,22 +171,29 @@ def _sample_dense(x: Tensor, pattern: Pattern) -> Tensor:
     x = x.squeeze([dim for dim in range(sparse_dims) if dim not in varying])
     if not varying:
         return x.expand(pattern.nnz, *x.shape)
-    if not tracks_gradient(x):
-        return x[tuple(pattern.ids(dim) for dim in varying)]
     if len(varying) == 1:
-        return sum_rows(pattern.entries_along(varying[0]).transposed(), x, pattern.nnz)
-    strides = [math.prod(x.shape[i + 1 : len(varying)]) for i in range(len(varying))]
-    flat = torch.stack([pattern.ids(dim) * stride for dim, stride in zip(varying, strides, strict=True)])
-    return take_rows(x.flatten(0, len(varying) - 1), flat.sum(0))
+        if tracks_gradient(x):
+            return sum_rows(pattern.entries_along(varying[0]).transposed(), x, pattern.nnz)
+        return x[pattern.ids(varying[0])]
+    coordinates = pattern.coordinates()
+    ids = [coordinates[dim] for dim in varying]
+    if not tracks_gradient(x):
+        return x[tuple(ids)]
+    return take_rows(x.flatten(0, len(ids) - 1), ravel(ids, x.shape[: len(ids)]))
 
 
 def sample(x: Tensor, pattern: Pattern) -> Tensor:
-    """The value of `x` at each entry of the pattern. A dense `x` may have size 1 in a sparse dimension."""
+    """The value of `x` at each entry of the pattern. `x` may have size 1 in a sparse dimension."""
     if not isinstance(x, SparseTensor):
         return _sample_dense(x, pattern)
     if x._pattern.same_as(pattern) and pattern.is_coalesced:
         return values_of(x)
-    stored = coalesced(in_layout(x, COO))
-    values = values_of(stored)
-    found = locate(pattern.coordinates(), stored._pattern.indices, pattern.shape)
+    if not pattern.shape:
+        return _sample_dense(to_dense(x), pattern)
+    from sparse_dispatch._listing import with_sparse_dims
+
+    stored = coalesced(in_format(with_sparse_dims(x, len(pattern.shape)), Format()))
+    values, sizes = values_of(stored), stored._pattern.shape
+    wanted = [ids * 0 if surely(n == 1) else ids for ids, n in zip(pattern.coordinates(), sizes, strict=True)]
+    found = locate(wanted, stored._pattern.indices, sizes)
     return take_rows(torch.cat([values, values.new_zeros((1, *values.shape[1:]))]), found)
