@@ -1,19 +1,25 @@
 """Every use of a private torch API in eager code. The compiler's internals are in `_backend/dynamo/`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch import apis, eager_transforms, pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
+spread_over: Callable[[Any, Any], list[Any] | None] = _pytree._broadcast_to_and_flatten
+is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
 with_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 functorch_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -54,6 +60,46 @@ def is_surely_contiguous(tensor: Tensor) -> bool:
 def is_traced(tensor: Tensor) -> bool:
     """Whether a plain tensor is a compiler's stand-in, with no contents to read."""
     return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """For work on tensors that no `torch.func` transform has wrapped."""
+    return (
+        pyfunctorch.temporarily_clear_interpreter_stack()
+        if functorch_is_active()
+        else contextlib.nullcontext()
+    )
+
+
+@contextlib.contextmanager
+def outside_every_mode() -> Iterator[None]:
+    """Operators really run here, even while a graph is traced."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction(), outside_transforms():
+        yield
+
+
+def dispatch_mode_is_active() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def intercept_transforms(**replacements: Callable[..., Any]) -> None:
+    """Each gets the stock function, then its arguments. Dynamo still traces the stock one."""
+    points = {
+        "grad": (eager_transforms, "grad_and_value_impl"),
+        "vjp": (eager_transforms, "_vjp_with_argnums"),
+        "vmap": (apis, "vmap_impl"),
+    }
+
+    def intercepted(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return stock(*args, **kwargs)
+            return replacement(stock, *args, **kwargs)
+
+        return call
+
+    for name, replacement in replacements.items():
+        setattr(*points[name], intercepted(getattr(*points[name]), replacement))
 
 
 def never_compiled(function: F) -> F:

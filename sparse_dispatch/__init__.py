@@ -7,6 +7,7 @@ from sparse_dispatch import _rules, optim  # noqa: F401  (importing _rules regis
 from sparse_dispatch._compile import compile
 from sparse_dispatch._fallback import FallbackError, FallbackWarning, strict
 from sparse_dispatch._layout import is_sparse
+from sparse_dispatch._scipy import to_scipy
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch._wrap import unwrap, wrap
 
@@ -18,6 +19,7 @@ __all__ = [
     "is_sparse",
     "optim",
     "strict",
+    "to_scipy",
     "unwrap",
     "wrap",
 ]

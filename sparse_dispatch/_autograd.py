@@ -6,8 +6,8 @@ each other's derivative, so a sparse tensor's gradient is a sparse tensor on its
 
 Duplicates add. Each duplicate of a position therefore has that position's whole gradient, while the sparse
 gradient, whose own duplicates would add, must hold it once. That costs a sort on the way into a tensor and
-another on the way out. Inside a compiled graph, where nobody can look at the gradient in between, a tensor
-remembers the values that it was made from and gradients go straight to those.
+another on the way out. Inside a compiled graph or a `torch.func` transform, where nobody can look at the
+gradient in between, a tensor remembers the values that it was made from and gradients go straight to those.
 """
 
 from typing import Any
@@ -17,7 +17,13 @@ from torch import Tensor
 
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import Contents, SparseTensor
-from sparse_dispatch.lowering.torch_internals import count_as_written, is_traced, without_torch_function
+from sparse_dispatch.lowering.torch_internals import (
+    count_as_written,
+    is_traced,
+    is_transformed,
+    outside_transforms,
+    without_torch_function,
+)
 
 
 def tracks_gradient(a: Tensor) -> bool:
@@ -78,20 +84,26 @@ class _Overwrite(torch.autograd.Function):
 
 def values_of(a: SparseTensor) -> Tensor:
     """Differentiable. The result may be used only in ways that add duplicates up."""
+    if a._traced_values is not None and (tracks_gradient(a) or is_transformed(a._traced_values)):
+        return a._traced_values
     if not tracks_gradient(a):
         return a._stored
-    if a._traced_values is not None:
-        return a._traced_values
-    values: Tensor = _ValuesOf.apply(a)
+    with outside_transforms():
+        values: Tensor = _ValuesOf.apply(a)
     return values
 
 
 def from_values(pattern: Pattern, values: Tensor) -> SparseTensor:
     """Differentiable."""
     a: SparseTensor
+    if is_transformed(values):
+        a = SparseTensor._holding(Contents(pattern, values.detach()))
+        a._traced_values = values
+        return a
     if not tracks_gradient(values):
         return SparseTensor._holding(Contents(pattern, values.detach() if values.requires_grad else values))
-    a = _FromValues.apply(pattern, values)
+    with outside_transforms():
+        a = _FromValues.apply(pattern, values)
     if is_traced(values):
         a._traced_values = values
     return a
@@ -99,7 +111,9 @@ def from_values(pattern: Pattern, values: Tensor) -> SparseTensor:
 
 def record_overwrite(a: SparseTensor, values: Tensor) -> None:
     """Tells autograd that `a` was changed in place to hold a copy of `values`."""
-    if tracks_gradient(a) or tracks_gradient(values):
+    if is_transformed(values):
+        a._traced_values = values
+    elif tracks_gradient(a) or tracks_gradient(values):
         _Overwrite.apply(a, values)
         a._traced_values = values if is_traced(values) else None
     elif not is_traced(values):

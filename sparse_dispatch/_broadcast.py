@@ -30,14 +30,18 @@ def target_shape(name: str, old: Sequence[int], sizes: Sequence[int]) -> tuple[i
     """Checked, with each -1 resolved."""
     extra = len(sizes) - len(old)
     if extra < 0:
-        raise OperandError(f"{name}: a tensor of shape {tuple(old)} cannot lose dimensions to become {tuple(sizes)}")
+        raise OperandError(
+            f"{name}: a tensor of shape {tuple(old)} cannot lose dimensions to become {tuple(sizes)}"
+        )
     shape = []
     for dim, size in enumerate(sizes):
         before = old[dim - extra] if dim >= extra else 1
         if surely(size == -1) and dim >= extra:
             size = before
         elif surely(size < 0):
-            raise OperandError(f"{name}: dimension {dim} cannot have size {size}; -1 keeps an existing dimension")
+            raise OperandError(
+                f"{name}: dimension {dim} cannot have size {size}; -1 keeps an existing dimension"
+            )
         elif not surely(before == 1) and differ(before, size):
             raise OperandError(
                 f"{name}: dimension {dim} has size {before} and cannot become {size}; only size 1 expands"
@@ -68,14 +72,18 @@ def _repeated(values: Tensor, outer: int, inner: int, dense_shape: Sequence[int]
 
 
 def _grown(old: Sequence[int], new: Sequence[int]) -> list[int]:
-    return [dim for dim, (m, n) in enumerate(zip(old, new, strict=True)) if surely(m == 1) and not surely(n == 1)]
+    return [
+        dim for dim, (m, n) in enumerate(zip(old, new, strict=True)) if surely(m == 1) and not surely(n == 1)
+    ]
 
 
 def _varying(old: Sequence[int]) -> list[int]:
     return [dim for dim, size in enumerate(old) if not surely(size == 1)]
 
 
-def _broadcast_coo(pattern: Pattern, values: Tensor, shape: Sequence[int], dense: Sequence[int]) -> SparseTensor:
+def _broadcast_coo(
+    pattern: Pattern, values: Tensor, shape: Sequence[int], dense: Sequence[int]
+) -> SparseTensor:
     extra, nnz = len(shape) - len(pattern.shape), pattern.nnz
     old = (1,) * extra + pattern.shape
     varying = _varying(old)
@@ -97,7 +105,9 @@ def _broadcast_coo(pattern: Pattern, values: Tensor, shape: Sequence[int], dense
     return from_values(Pattern.coo(matrix, shape, ordered), _repeated(values, lists, copies, dense))
 
 
-def _broadcast_compressed(pattern: Pattern, values: Tensor, shape: Sequence[int], dense: Sequence[int]) -> SparseTensor:
+def _broadcast_compressed(
+    pattern: Pattern, values: Tensor, shape: Sequence[int], dense: Sequence[int]
+) -> SparseTensor:
     even = pattern.even or not pattern.batch_shape
     old = dataclasses.replace(pattern, shape=(1,) * (len(shape) - len(pattern.shape)) + pattern.shape)
     new = dataclasses.replace(old, shape=tuple(shape))
@@ -128,12 +138,16 @@ def _broadcast_compressed(pattern: Pattern, values: Tensor, shape: Sequence[int]
     return from_values(result, blocks.flatten(0, 1))
 
 
-def take_lines_of(offsets: Tensor, ids: Tensor, values: Tensor, lines: Tensor, total: int | None = None) -> list[Tensor]:
+def take_lines_of(
+    offsets: Tensor, ids: Tensor, values: Tensor, lines: Tensor, total: int | None = None
+) -> list[Tensor]:
     """The offsets, ids and values of the chosen lines. Differentiable."""
     if not needs_autograd(values):
         taken: list[Tensor] = take_lines(offsets, lines, [ids, values], total)
         return taken
-    offsets, ids, entries = take_lines(offsets, lines, [ids, torch.arange(ids.size(0), device=ids.device)], total)
+    offsets, ids, entries = take_lines(
+        offsets, lines, [ids, torch.arange(ids.size(0), device=ids.device)], total
+    )
     return [offsets, ids, take_rows(values, entries)]
 
 
@@ -146,7 +160,9 @@ def broadcast(a: SparseTensor, shape: Sequence[int]) -> SparseTensor:
     if same_shape(sparse, pattern.shape):
         result = from_values(pattern, _repeated(values, 1, 1, dense))
     else:
-        result = (_broadcast_coo if pattern.layout == COO else _broadcast_compressed)(pattern, values, sparse, dense)
+        result = (_broadcast_coo if pattern.layout == COO else _broadcast_compressed)(
+            pattern, values, sparse, dense
+        )
     if is_traced(values):
         source: Any = lifted(before_broadcast(a), len(shape))
         remember_source(result, source.clone())

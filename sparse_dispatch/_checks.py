@@ -1,7 +1,9 @@
 """Checks of operands that many rules share."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.errors import OperandError
@@ -37,6 +39,16 @@ def broadcast_shape(name: str, a: Sequence[int], b: Sequence[int]) -> tuple[int,
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(surely(m == n) for m, n in zip(a, b, strict=True))
+
+
+def listed(arguments: Sequence[Any]) -> Sequence[Any]:
+    """torch takes a list either as one argument or spread over several."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+
+
+def shape_only(x: Any) -> Any:
+    """A tensor on which a view operator checks its arguments and works out a shape, at no cost."""
+    return torch.empty(x.shape, dtype=torch.bool, device="meta") if isinstance(x, Tensor) else x
 
 
 def wrap_dim(name: str, dim: int, rank: int) -> int:

@@ -36,9 +36,13 @@ def from_arrays(
     batch_dims = max(offsets.dim() - 1, 0)
     block, sparse_shape = block_of(layout, values, batch_dims), tuple(shape[: batch_dims + 2])
     if len(sparse_shape) < batch_dims + 2 or not (offsets.dim() and ids.dim()):
-        raise PatternError(f"offsets of shape {tuple(offsets.shape)} do not fit a tensor of shape {tuple(shape)}")
+        raise PatternError(
+            f"offsets of shape {tuple(offsets.shape)} do not fit a tensor of shape {tuple(shape)}"
+        )
     if block and any(surely(n % side != 0) for n, side in zip(sparse_shape[-2:], block[:2], strict=True)):
-        raise PatternError(f"blocks of {block.rows} x {block.columns} do not tile a tensor of shape {tuple(shape)}")
+        raise PatternError(
+            f"blocks of {block.rows} x {block.columns} do not tile a tensor of shape {tuple(shape)}"
+        )
     pattern = Pattern.compressed(layout, sparse_shape, offsets, ids, coalesced, block)
     batch, count, sides = pattern.batch_shape, ids.size(-1), block[:2] if block else ()
     expected = {"values": (values, (*batch, count, *sides, *shape[batch_dims + 2 :]))}
@@ -101,10 +105,18 @@ def _padded(a: SparseTensor) -> SparseTensor:
     free = counts.new_ones((len(counts), most + 1), dtype=torch.bool)
     free[batch, (line * length + pattern.plain_ids).clamp_max(most)] = False
     batch, position = (free & (free.cumsum(1) <= (most - counts)[:, None])).nonzero().unbind(1)
-    filler = unravel(batch, pattern.batch_shape) + unravel(position, (lines, length))[:: -1 if pattern.compressed_dim else 1]
+    filler = (
+        unravel(batch, pattern.batch_shape)
+        + unravel(position, (lines, length))[:: -1 if pattern.compressed_dim else 1]
+    )
     ids = [torch.cat(pair) for pair in zip(pattern.coordinates(), filler, strict=True)]
     values = values_of(a).unflatten(0, (pattern.nnz, a._pattern.block_area))
-    padded = from_entries(pattern.format, pattern.shape, ids, torch.cat([values, values.new_zeros((len(batch), *values.shape[1:]))]))
+    padded = from_entries(
+        pattern.format,
+        pattern.shape,
+        ids,
+        torch.cat([values, values.new_zeros((len(batch), *values.shape[1:]))]),
+    )
     return from_values(padded._pattern.with_blocks_of(a._pattern), values_of(padded).flatten(0, 1))
 
 

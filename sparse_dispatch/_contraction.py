@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._broadcast import before_broadcast, broadcast
 from sparse_dispatch._checks import differ, same_shape
 from sparse_dispatch._entries import group_by, summable, take_rows, to_dense, zero_ids
@@ -47,7 +46,11 @@ class _Sparse:
 
 
 def _varying(x: Tensor, labels: Labels, sizes: Sizes) -> list[Hashable]:
-    return [label for label, n in zip(labels, x.shape, strict=True) if not surely(n == 1) or surely(sizes[label] == 1)]
+    return [
+        label
+        for label, n in zip(labels, x.shape, strict=True)
+        if not surely(n == 1) or surely(sizes[label] == 1)
+    ]
 
 
 def _merged(x: Tensor, labels: Labels, front: Labels, back: Labels, sizes: Sizes) -> Tensor:
@@ -104,7 +107,9 @@ def _with_sparse(a: _Sparse, b: _Sparse, output: Labels, sizes: Sizes) -> tuple[
     row = expand_offsets(product.row, product.col.size(0))
     ids = (*(t[row] for t in rows.distinct.unbind()), *(t[product.col] for t in columns.distinct.unbind()))
     labels = [*row_labels, *column_labels]
-    return Listing(tuple(sizes[label] for label in labels), ids, product.values, True).tensor(Format()), labels
+    return Listing(tuple(sizes[label] for label in labels), ids, product.values, True).tensor(
+        Format()
+    ), labels
 
 
 def _sizes_of(name: str, operands: Sequence[tuple[Tensor, Labels]]) -> Sizes:
@@ -115,7 +120,9 @@ def _sizes_of(name: str, operands: Sequence[tuple[Tensor, Labels]]) -> Sizes:
                 sizes[label] = size
             elif not surely(size == 1) and differ(size, sizes[label]):
                 shapes = " and ".join(str(tuple(x.shape)) for x, _ in operands)
-                raise OperandError(f"{name}: shapes {shapes} do not fit; one dimension has sizes {sizes[label]} and {size}")
+                raise OperandError(
+                    f"{name}: shapes {shapes} do not fit; one dimension has sizes {sizes[label]} and {size}"
+                )
     return sizes
 
 
@@ -129,7 +136,9 @@ def _arranged(x: Tensor, labels: Labels, output: Labels, sizes: Sizes) -> Tensor
     return (x if same_shape(x.shape, shape) else x.expand(shape)).contiguous()
 
 
-def contract(name: str, left: Tensor, left_labels: Labels, right: Tensor, right_labels: Labels, output: Labels) -> Tensor:
+def contract(
+    name: str, left: Tensor, left_labels: Labels, right: Tensor, right_labels: Labels, output: Labels
+) -> Tensor:
     """In the accumulation dtype. No operand may have a label twice.
 
     The result is sparse if both operands are, or if it keeps all of several sparse dimensions.

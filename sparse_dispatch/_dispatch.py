@@ -9,8 +9,7 @@ from torch import Tensor
 
 from sparse_dispatch import _fallback
 from sparse_dispatch._autograd import tracks_gradient
-from sparse_dispatch._inplace import overwrite
-from sparse_dispatch._layout import is_sparse
+from sparse_dispatch._inplace import become, overwrite, write_out
 from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._registry import RULES, RULES_BELOW_AUTOGRAD
 from sparse_dispatch._tensor import SparseTensor
@@ -32,12 +31,15 @@ _METADATA = frozenset(
 )
 
 _IN_PLACE_OPERATORS = {
-    f"__i{operator}__": f"{name}_"
-    for operator, name in {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "pow": "pow"}.items()
+    **{f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")},
+    **{f"__i{name}__": f"bitwise_{name}_" for name in ("and", "or", "xor")},
+    "__imod__": "remainder_",
+    "__ifloordiv__": "floor_divide_",
 }
 # Their rules need a native tensor itself.
 _ACTING_ON_SELF = ("add_", "sub_", "subtract_", "copy_", "data.__set__", "backward")
-_OTHER_MUTATORS = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__imod__", "__ifloordiv__")
+_OTHER_MUTATORS = ("__setitem__", "__ilshift__", "__irshift__")
+_CHANGING_SHAPE = ("t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_")
 
 # torch takes these in place of its own.
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
@@ -48,6 +50,8 @@ Handler = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
 def _name_of(func: Callable[..., Any]) -> str:
     if name := aten_name(func):
         return name
+    if func is Tensor.where:  # its arguments are in another order than those of torch.where
+        return "Tensor.where"
     name = getattr(func, "__name__", str(func))
     if name in ("__get__", "__set__", "__delete__"):
         descriptor = func.__self__  # type: ignore[attr-defined]
@@ -76,6 +80,8 @@ def _fall_back(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs:
 
 
 def _wrapped(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)(map(_wrapped, x))
     return wrap_tensor(x) if isinstance(x, Tensor) else x
 
 
@@ -115,9 +121,13 @@ def _by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: d
         return _fall_back(name, func, args, kwargs)
     if target is None:
         return result
-    if "out" in kwargs and not is_sparse(target) and target.numel() == 0:
-        target.resize_(result.shape)
-    return overwrite(name, target, result)
+    if name in _CHANGING_SHAPE:
+        return become(name, target, result)
+    if "out" not in kwargs:
+        return overwrite(name, target, result)
+    if isinstance(result, Tensor):
+        return write_out(name, target, result)
+    return type(result)([write_out(name, *pair) for pair in zip(target, result, strict=True)])
 
 
 @functools.lru_cache(maxsize=4096)

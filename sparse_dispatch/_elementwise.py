@@ -54,7 +54,11 @@ def _union(tensors: Sequence[SparseTensor]) -> Pattern:
 
 
 def on_union(
-    name: str, function: Callable[..., Tensor], operands: Sequence[Any], support: Sequence[SparseTensor], linear: bool = False
+    name: str,
+    function: Callable[..., Tensor],
+    operands: Sequence[Any],
+    support: Sequence[SparseTensor],
+    linear: bool = False,
 ) -> Tensor:
     """function(*operands), which is zero wherever no tensor of `support` has an entry.
 
@@ -78,7 +82,9 @@ def on_union(
     return from_values(pattern, function(*map(at_entries, operands)))
 
 
-def on_intersection(name: str, function: Callable[[Tensor, Tensor], Tensor], a: SparseTensor, b: SparseTensor) -> Tensor:
+def on_intersection(
+    name: str, function: Callable[[Tensor, Tensor], Tensor], a: SparseTensor, b: SparseTensor
+) -> Tensor:
     """function(a, b), which is zero wherever either has no entry. Neither is broadcast beforehand."""
     shape = result_shape(name, (a, b))
     if not (a._sparse_dims and b._sparse_dims):

@@ -54,7 +54,9 @@ def _sort_keys(format: Format, shape: Sequence[int], ids: Sequence[Tensor]) -> t
     return [ravel(ids[:-1], shape[:-1]), ids[-1]], [math.prod(shape[:-1]), shape[-1]]
 
 
-def pattern_of(format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor) -> tuple[Pattern, Groups]:
+def pattern_of(
+    format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor
+) -> tuple[Pattern, Groups]:
     """The coalesced pattern that covers these entries, and the entries of each position or block."""
     keys, sizes = _sort_keys(format, shape, ids)
     groups = group_by(keys, sizes, values)
@@ -91,7 +93,9 @@ def _summed(
     entries = Entries(groups.offsets, groups.order, "csr")
     if format.blocksize:
         rows, columns = format.blocksize
-        entries = Entries((groups.of_each_entry() * rows + ids[-2] % rows) * columns + ids[-1] % columns, None)
+        entries = Entries(
+            (groups.of_each_entry() * rows + ids[-2] % rows) * columns + ids[-1] % columns, None
+        )
     return pattern, sum_rows(entries, values, pattern.nnz)
 
 
@@ -105,7 +109,9 @@ def _made_distinct(
 ) -> SparseTensor:
     if pattern.block is None:
         return from_values(*merge(pattern, values))
-    blocks, values = merge(pattern.of_blocks(), values.unflatten(0, (pattern.index_count, pattern.block_area)))
+    blocks, values = merge(
+        pattern.of_blocks(), values.unflatten(0, (pattern.index_count, pattern.block_area))
+    )
     return from_values(blocks.with_blocks_of(pattern), values.flatten(0, 1))
 
 
@@ -116,13 +122,19 @@ def without_repeats(pattern: Pattern, values: Tensor) -> SparseTensor:
         distinct, groups = pattern_of(pattern.format, pattern.shape, pattern.coordinates(), values)
         return distinct, take_rows(values, groups.order[groups.offsets[:-1]])
 
-    return from_values(pattern, values) if pattern.is_coalesced else _made_distinct(pattern, values, first_of_each)
+    return (
+        from_values(pattern, values)
+        if pattern.is_coalesced
+        else _made_distinct(pattern, values, first_of_each)
+    )
 
 
 def coalesced(a: SparseTensor) -> SparseTensor:
     if a._pattern.is_coalesced:
         return a
-    return _made_distinct(a._pattern, values_of(a), lambda p, x: _summed(p.format, p.shape, p.coordinates(), x, p))
+    return _made_distinct(
+        a._pattern, values_of(a), lambda p, x: _summed(p.format, p.shape, p.coordinates(), x, p)
+    )
 
 
 def summable(a: SparseTensor) -> SparseTensor:
@@ -136,7 +148,9 @@ def in_format(a: SparseTensor, format: Format) -> SparseTensor:
     if format == pattern.format:
         return a
     if format.layout in (COO, CSR) and pattern.is_row_major:
-        return from_values(Pattern.from_sorted(format.layout, pattern.shape, pattern.coordinates()), values_of(a))
+        return from_values(
+            Pattern.from_sorted(format.layout, pattern.shape, pattern.coordinates()), values_of(a)
+        )
     return from_values(*_summed(format, pattern.shape, pattern.coordinates(), values_of(a), pattern))
 
 
@@ -160,7 +174,9 @@ def from_dense(x: Tensor, format: Format, sparse_dims: int) -> SparseTensor:
             stored = stored.unflatten(-2, (shape[-2] // block.rows, block.rows)).any(-2)
         stored = stored.mT if COMPRESSED_DIM[format.layout] else stored
         lines = Pattern.from_sorted(CSR, stored.shape, true_positions(stored).unbind())
-        pattern = Pattern.compressed(format.layout, shape, lines.offsets, lines.plain_ids.clone(), True, block)
+        pattern = Pattern.compressed(
+            format.layout, shape, lines.offsets, lines.plain_ids.clone(), True, block
+        )
     ids = pattern.coordinates()
     return from_values(pattern, x[tuple(ids)] if ids else x.expand(pattern.nnz, *x.shape).clone())
 

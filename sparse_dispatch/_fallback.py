@@ -82,6 +82,14 @@ def announce(fallback: Fallback) -> None:
         _warned.add(operation)
 
 
+def report(fallback: Fallback, operands: list[SparseTensor]) -> None:
+    """Announces it now, or when the graph that is being traced runs."""
+    if not any(is_traced(a._stored) for a in operands):
+        announce(fallback)
+    elif (found := _traced_fallbacks.get()) is not None:
+        found.append(fallback)
+
+
 def _sparse_operands(args: Any, kwargs: Any) -> list[SparseTensor]:
     return [x for x in leaves((args, kwargs)) if isinstance(x, SparseTensor)]
 
@@ -96,11 +104,7 @@ def on_dense(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any
                 f"{tuple(map(int, a.shape))} would take {int(size) / 2**30:,.1f} GiB, above the limit of "
                 f"{DENSE_LIMIT_BYTES >> 30} GiB; call to_dense() yourself if that is what you want"
             )
-    fallback = Fallback(name, "a dense copy")
-    if not any(is_traced(a._stored) for a in operands):
-        announce(fallback)
-    elif (found := _traced_fallbacks.get()) is not None:
-        found.append(fallback)
+    report(Fallback(name, "a dense copy"), operands)
     args, kwargs = map_instances(SparseTensor, to_dense, (args, kwargs))
     return func(*args, **kwargs)
 

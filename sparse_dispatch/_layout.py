@@ -27,7 +27,9 @@ class Format(NamedTuple):
         """The nearest format that can have these sparse dimensions."""
         if len(shape) < 2:
             return Format()
-        if self.blocksize and not all(surely(n % b == 0) for n, b in zip(shape[-2:], self.blocksize, strict=True)):
+        if self.blocksize and not all(
+            surely(n % b == 0) for n, b in zip(shape[-2:], self.blocksize, strict=True)
+        ):
             return Format(WITHOUT_BLOCKS[self.layout])
         return self
 

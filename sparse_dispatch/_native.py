@@ -5,46 +5,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dispatch import _compressed
 from sparse_dispatch._autograd import tracks_gradient
 from sparse_dispatch._entries import coalesced, sample, without_repeats
-from sparse_dispatch._layout import BSC, BSR, COO, CSR, is_sparse
+from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, is_sparse
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF
 from sparse_dispatch.lowering.errors import PatternError
-from sparse_dispatch.lowering.torch_internals import native_coo_parts
+from sparse_dispatch.lowering.torch_internals import native_coo_parts, outside_transforms
 
 # The backward of these nodes is grad.sparse_mask(result), for CSR by way of a dense copy of a native
 # gradient. Handed a SparseTensor, they run our rule instead.
 _CONSTRUCTOR_NODES = ("SparseCompressedTensorBackward", "SparseCooTensorWithDimsAndTensorsBackward")
 
 
-def why_unsupported(native: Tensor) -> str | None:
-    if native.layout in (BSR, BSC):
-        return f"the layout {native.layout} is not supported; convert with to_sparse_csr()"
-    if native.dim() != native.sparse_dim() + native.dense_dim():
-        return "batched compressed tensors are not supported; convert with to_sparse_coo()"
-    if native.sparse_dim() == 0:
-        return "a tensor with no sparse dimension is not supported; convert with to_dense()"
-    return None
+def compressed_arrays(native: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if COMPRESSED_DIM[native.layout]:
+        return native.ccol_indices(), native.row_indices(), native.values()
+    return native.crow_indices(), native.col_indices(), native.values()
 
 
 def contents_of(native: Tensor) -> Contents:
     """Checked, and sharing the tensor's memory."""
-    if reason := why_unsupported(native):
-        raise NotImplementedError(f"wrap: {reason}")
     native = native.detach()
-    shape = tuple(native.shape[: native.sparse_dim()])
-    if native.layout == COO:
-        matrix, values = native_coo_parts(native)
-        pattern = Pattern.coo(matrix.detach(), shape, native.is_coalesced())
-    else:
-        by_row = native.layout == CSR
-        row = native.crow_indices() if by_row else native.row_indices()
-        col = native.col_indices() if by_row else native.ccol_indices()
-        pattern, values = Pattern(native.layout, shape, (row.detach(), col.detach()), True), native.values()
-    pattern = pattern.checked()
-    if values.shape != (pattern.nnz, *native.shape[len(shape) :]):
+    if native.layout != COO:
+        arrays = [t.detach() for t in compressed_arrays(native)]
+        pattern, values = _compressed.from_arrays(native.layout, native.shape, *arrays, True)  # type: ignore[call-arg, arg-type]
+        return Contents(pattern.checked(), values)
+    matrix, values = native_coo_parts(native)
+    pattern = Pattern.coo(
+        matrix.detach(), native.shape[: native.sparse_dim()], native.is_coalesced()
+    ).checked()
+    if values.shape != (pattern.nnz, *native.shape[len(pattern.shape) :]):
         raise PatternError(
             f"a tensor of shape {tuple(native.shape)} with {pattern.nnz} entries cannot have values of "
             f"shape {tuple(values.shape)}"
@@ -53,13 +46,18 @@ def contents_of(native: Tensor) -> Contents:
 
 
 def native_from(pattern: Pattern, values: Tensor) -> Tensor:
-    """Knows nothing of autograd."""
+    """Knows nothing of autograd. A batch must be even."""
     shape = (*pattern.shape, *values.shape[1:])
     options: dict[str, Any] = {"device": values.device, "check_invariants": False}
+    values = values.resolve_conj().resolve_neg()
     if pattern.layout == COO:
         matrix = pattern.index_matrix()
         return torch.sparse_coo_tensor(matrix, values, shape, is_coalesced=pattern.is_coalesced, **options)
-    offsets, ids = pattern.indices if pattern.compressed_dim == 0 else pattern.indices[::-1]
+    offsets, ids = (
+        _compressed.native_offsets(pattern).contiguous(),
+        _compressed.native_ids(pattern).contiguous(),
+    )
+    values = _compressed.native_values(pattern, values.contiguous())
     return torch.sparse_compressed_tensor(offsets, ids, values, shape, layout=pattern.layout, **options)
 
 
@@ -119,9 +117,12 @@ def wrap_tensor(x: Tensor) -> Tensor:
         return x
     if not tracks_gradient(x):
         return SparseTensor._holding(contents_of(x))
-    stock_cannot_add = x.is_leaf and (x.layout not in (COO, CSR) or x.dtype in HALF)
+    stock_cannot_add = x.is_leaf and (
+        x.dtype in HALF or not (x.layout == COO or (x.layout, x.dim()) == (CSR, 2))
+    )
     from_constructor = type(x.grad_fn).__name__.startswith(_CONSTRUCTOR_NODES)
-    wrapped: Tensor = _Wrap.apply(x, stock_cannot_add or from_constructor)
+    with outside_transforms():
+        wrapped: Tensor = _Wrap.apply(x, stock_cannot_add or from_constructor)
     if stock_cannot_add:
         _accumulate_for(x, wrapped.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
     return wrapped
@@ -129,6 +130,6 @@ def wrap_tensor(x: Tensor) -> Tensor:
 
 def unwrap_tensor(a: SparseTensor) -> Tensor:
     # Stock kernels take the indices of a compressed tensor to be sorted and distinct.
-    a = a if a._pattern.layout == COO else coalesced(a)
+    a = a if a._pattern.layout == COO else _compressed.evened(coalesced(a))
     native: Tensor = _Unwrap.apply(a) if tracks_gradient(a) else native_from(a._pattern, a._stored)
     return native

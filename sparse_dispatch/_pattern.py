@@ -82,6 +82,22 @@ class Pattern:
         return Pattern(layout, tuple(shape), indices, coalesced, None, block, even)
 
     @staticmethod
+    def from_parts(
+        layout: str,
+        shape: Sequence[int],
+        parts: Sequence[Tensor],
+        coalesced: Claim,
+        block: Block | None,
+        even: bool = False,
+    ) -> "Pattern":
+        """The inverse of `index_parts`."""
+        if parts[0].dim() == 2:
+            return Pattern.coo(parts[0], shape, coalesced)
+        return Pattern(
+            getattr(torch, f"sparse_{layout}"), tuple(shape), tuple(parts), coalesced, None, block, even
+        )
+
+    @staticmethod
     def from_sorted(layout: torch.layout, shape: Sequence[int], ids: Sequence[Tensor]) -> "Pattern":
         """COO or CSR, from distinct positions in row-major order."""
         if layout == COO:
@@ -161,8 +177,12 @@ class Pattern:
         return self.index_count * self.block_area
 
     @property
+    def index_parts(self) -> tuple[Tensor, ...]:
+        return self.indices if self.matrix is None else (self.matrix,)
+
+    @property
     def device(self) -> torch.device:
-        return (self.indices[0] if self.matrix is None else self.matrix).device
+        return self.index_parts[0].device
 
     @property
     def entries(self) -> Entries:
@@ -217,7 +237,9 @@ class Pattern:
         if self.layout == COO:
             return Pattern(COO, shape, tuple(self.indices[dim] for dim in dims), False)
         block = self.block and Block(self.block.columns, self.block.rows, not self.block.by_column)
-        return Pattern(TRANSPOSED[self.layout], shape, self.indices[::-1], self.coalesced, None, block, self.even)
+        return Pattern(
+            TRANSPOSED[self.layout], shape, self.indices[::-1], self.coalesced, None, block, self.even
+        )
 
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:

@@ -1,4 +1,4 @@
-"""SciPy sparse arrays as sparse tensors."""
+"""To and from SciPy's sparse arrays."""
 
 from typing import Any
 
@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values
-from sparse_dispatch._layout import COO, CSC, CSR
+from sparse_dispatch._compressed import from_arrays, native_offsets, native_values
+from sparse_dispatch._entries import in_format
+from sparse_dispatch._layout import BSC, BSR, COO, NAMES, Format, is_sparse
+from sparse_dispatch._listing import with_sparse_dims
+from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.errors import PatternError
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.errors import OperandError, PatternError
 
 
 def _tensor(array: Any) -> Tensor:
@@ -18,17 +23,43 @@ def _tensor(array: Any) -> Tensor:
 
 
 def from_scipy(array: Any) -> SparseTensor:
-    """CSR and CSC keep their layout; every other format becomes COO."""
+    """CSR, CSC and BSR keep their layout; every other format becomes COO."""
     shape = tuple(map(int, array.shape))
-    if array.format in ("csr", "csc") and len(shape) == 2:
-        offsets = _tensor(array.indptr)
-        indices = (offsets, _tensor(array.indices).to(offsets.dtype))
-        by_row = array.format == "csr"
-        pattern = Pattern(CSR if by_row else CSC, shape, indices if by_row else indices[::-1], True)
+    if array.format in ("csr", "csc", "bsr") and len(shape) == 2:
+        offsets, layout = _tensor(array.indptr), getattr(torch, f"sparse_{array.format}")
+        ids = _tensor(array.indices).to(offsets.dtype)
+        pattern, values = from_arrays(layout, shape, offsets, ids, _tensor(array.data), True)
     else:
         array = array.tocoo()
-        pattern = Pattern(COO, shape, tuple(_tensor(ids) for ids in array.coords), True)
-    pattern, values = pattern.checked(), _tensor(array.data)
+        pattern, values = (
+            Pattern(COO, shape, tuple(_tensor(ids) for ids in array.coords), True),
+            _tensor(array.data),
+        )
+    pattern = pattern.checked()
     if values.shape != (pattern.nnz,):
         raise PatternError(f"wrap: there are {values.numel()} values for {pattern.nnz} entries")
     return from_values(pattern, values)
+
+
+def to_scipy(x: Tensor) -> Any:
+    """A copy of a sparse tensor, native or wrapped, as a SciPy sparse array.
+
+    COO, CSR, CSC and BSR matrices keep their layout, BSC becomes BSR, and batched and hybrid tensors become
+    COO. SciPy has no half precision, so that becomes float32.
+    """
+    import scipy.sparse  # takes a third of a second
+
+    if not is_sparse(x) or not x.dim():
+        raise OperandError("to_scipy: needs a sparse tensor with at least one dimension")
+    a: Any = wrap_tensor(x.detach()).to("cpu", accumulation_dtype(x.dtype))
+    a = with_sparse_dims(a, a.dim())
+    if a.dim() != 2 or a.layout == BSC:
+        a = in_format(a, Format(BSR, a._pattern.format.blocksize) if a.dim() == 2 else Format())
+    pattern = a._pattern.checked()  # SciPy trusts its indices
+    values = native_values(pattern, a._stored).numpy(force=True).copy()
+    if pattern.layout == COO:
+        return scipy.sparse.coo_array(
+            (values, tuple(t.numpy() for t in pattern.indices)), pattern.shape, copy=True
+        )
+    arrays = values, pattern.plain_ids.numpy(), native_offsets(pattern).numpy()
+    return getattr(scipy.sparse, f"{NAMES[pattern.layout]}_array")(arrays, pattern.shape, copy=True)

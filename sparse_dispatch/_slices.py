@@ -33,7 +33,13 @@ class Slices:
     """
 
     def __init__(
-        self, a: SparseTensor, dims: Sequence[int], keepdim: bool = False, *, linear: bool = False, stay_sparse: bool = False
+        self,
+        a: SparseTensor,
+        dims: Sequence[int],
+        keepdim: bool = False,
+        *,
+        linear: bool = False,
+        stay_sparse: bool = False,
     ) -> None:
         self._dims, self._keepdim, self._final_shape = dims, keepdim, self._reduced(a.shape, dims, keepdim)
         source = before_broadcast(a)
@@ -62,7 +68,9 @@ class Slices:
 
     @staticmethod
     def _reduced(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> tuple[int, ...]:
-        return tuple(1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims)
+        return tuple(
+            1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims
+        )
 
     @property
     def are_whole_entries(self) -> bool:
@@ -75,7 +83,9 @@ class Slices:
     @cached_property
     def of_each_entry(self) -> Tensor:
         if self._entries is None:
-            return torch.arange(self.count, device=self.values.device) if self._kept else zero_ids(self.values)
+            return (
+                torch.arange(self.count, device=self.values.device) if self._kept else zero_ids(self.values)
+            )
         row = self._entries.row
         assert row is not None
         return self.source._pattern.ids(self._kept[0]) if self._entries.layout == "csr" else row.long()
@@ -89,9 +99,17 @@ class Slices:
 
     def scattered(self, x: Tensor, how: str, empty: float = 0) -> Tensor:
         """`scatter_reduce` over the stored elements."""
-        x = x.squeeze(1) if surely(x.size(1) == 1) else x.prod(1, dtype=x.dtype) if how == "prod" else getattr(x, how)(1)
+        x = (
+            x.squeeze(1)
+            if surely(x.size(1) == 1)
+            else x.prod(1, dtype=x.dtype)
+            if how == "prod"
+            else getattr(x, how)(1)
+        )
         index = self.of_each_entry.view(-1, *[1] * (x.dim() - 1)).expand(x.shape)
-        return x.new_full((self.count, *x.shape[1:]), empty).scatter_reduce(0, index, x, how, include_self=False)
+        return x.new_full((self.count, *x.shape[1:]), empty).scatter_reduce(
+            0, index, x, how, include_self=False
+        )
 
     def each(self, result: Tensor) -> Tensor:
         """A result at each entry, so that it broadcasts with `values`."""
@@ -111,7 +129,11 @@ class Slices:
             pattern = Pattern(COO, shape[: len(ids)], tuple(ids), True)
         elif not self.are_whole_entries:
             dense = result.reshape(shape)
-            return dense if same_shape(shape, self._final_shape) else dense.expand(self._final_shape).contiguous()
+            return (
+                dense
+                if same_shape(shape, self._final_shape)
+                else dense.expand(self._final_shape).contiguous()
+            )
         values = result.reshape(self.count, *shape[len(pattern.shape) :])
         return broadcast(from_values(pattern, values), self._final_shape)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._layout import COO, CSR
+from sparse_dispatch._layout import COO, CSR, NAMES
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch.lowering.torch_internals import (
     compiler_is_tracing,
@@ -30,6 +30,7 @@ class Contents:
 
     is_graph_input = False
     is_table_gradient = False
+    broadcast_from: Any = None  # see Note [Broadcasts in graphs]
     # Computes the pattern and the values when either is first read; see Note [Pending gradients].
     pending: Callable[[], tuple[Pattern, Tensor]] | None = None
 
@@ -86,6 +87,14 @@ class SparseTensor(Tensor):
         return self._contents.values
 
     @property
+    def _sparse_dims(self) -> int:
+        """Unlike `sparse_dim()`, it counts batch dimensions."""
+        return len(self._contents.pattern.shape)
+
+    def _index_count(self) -> int:
+        return self._pattern.index_count
+
+    @property
     def layout(self) -> torch.layout:  # type: ignore[override]
         # Dynamo and AOTAutograd refuse whatever says that it is sparse, so rules ask the pattern.
         if self._contents.is_table_gradient:  # Dynamo inspects it as the `.grad` of an input
@@ -121,7 +130,7 @@ class SparseTensor(Tensor):
     def __getattr__(self, name: str) -> Tensor:
         # Flattening wants a name for each inner tensor.
         if name.startswith("_index_") and name[7:].isdigit():
-            return self._pattern.indices[int(name[7:])]
+            return self._pattern.index_parts[int(name[7:])]
         raise AttributeError(f"'SparseTensor' object has no attribute '{name}'")
 
     @property
@@ -132,17 +141,16 @@ class SparseTensor(Tensor):
 
     def _flattened(self) -> tuple[list[str], Any]:
         pattern = self._pattern
-        names = [f"_index_{dim}" for dim in range(len(pattern.indices))]
-        return ["_stored", *names], (pattern.layout, pattern.coalesced)
+        names = [f"_index_{dim}" for dim in range(len(pattern.index_parts))]
+        return ["_stored", *names], (NAMES[pattern.layout], pattern.coalesced, pattern.block, pattern.even)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> "SparseTensor":
-        layout, coalesced = context
-        indices = tuple(inner[f"_index_{dim}"] for dim in range(len(inner) - 1))
-        pattern = Pattern(layout, tuple(size[: len(indices)]), indices, coalesced)
-        return SparseTensor._holding(Contents(pattern, inner["_stored"]))
+        values, parts = inner["_stored"], [inner[f"_index_{dim}"] for dim in range(len(inner) - 1)]
+        pattern = Pattern.from_parts(context[0], size[: len(size) - values.dim() + 1], parts, *context[1:])
+        return SparseTensor._holding(Contents(pattern, values))
 
 
 SparseTensor.__module__ = "sparse_dispatch"

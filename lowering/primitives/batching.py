@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 
-def one_at_a_time(function: Callable[..., Any], info: Any, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
+def one_at_a_time(
+    function: Callable[..., Any], info: Any, dims: Sequence[Any], arguments: Sequence[Any]
+) -> Any:
     """The results for each member of the batch, stacked in front."""
     results = [
         function(*(x if dim is None else x.select(dim, i) for x, dim in zip(arguments, dims, strict=True)))

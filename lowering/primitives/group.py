@@ -74,7 +74,9 @@ def group(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Groups:
     return Groups(*_GROUP(coordinates, sizes))
 
 
-def _common_keys(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor, int]:
+def _common_keys(
+    left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]
+) -> tuple[Tensor, Tensor, int]:
     pairs = zip(axes_of(left, sizes, None), axes_of(right, sizes, None), strict=True)
     keys, bound = _linear_keys([torch.cat([a.ids, b.ids]) for a, b in pairs], sizes)
     return keys[: len(left[0])], keys[len(left[0]) :], bound
@@ -106,10 +108,14 @@ def _match(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]
     return owners, positions if order is None else order[positions].long()
 
 
-def _match_fake(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _match_fake(
+    left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]
+) -> tuple[Tensor, Tensor]:
     owners = left[0].new_empty(new_data_dependent_size(), dtype=torch.int64)
     return owners, torch.empty_like(owners)
 
 
 # Every pair of a left and a right entry at one position, sorted by the left entry and then by the right.
-match = define("match(Tensor[] left, Tensor[] right, SymInt[] sizes) -> (Tensor, Tensor)", _match, _match_fake)
+match = define(
+    "match(Tensor[] left, Tensor[] right, SymInt[] sizes) -> (Tensor, Tensor)", _match, _match_fake
+)

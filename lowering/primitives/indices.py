@@ -90,22 +90,26 @@ def _join_batches(offsets: Tensor, nnz: int) -> Tensor:
 join_batches = define(
     "join_batches(Tensor offsets, SymInt nnz) -> Tensor",
     _join_batches,
-    lambda offsets, nnz: offsets.new_empty(math.prod(offsets.shape[:-1]) * (offsets.size(-1) - 1) + 1, dtype=torch.int64),
+    lambda offsets, nnz: offsets.new_empty(
+        math.prod(offsets.shape[:-1]) * (offsets.size(-1) - 1) + 1, dtype=torch.int64
+    ),
 )
 
 
-def _chosen_ids(index: Tensor, size: int, dim: int, name: str) -> Tensor:
+def _chosen_ids(index: Tensor, size: int, dim: int, name: str, from_end: bool = True) -> Tensor:
     if (ids := copy_if_valid(index, size, torch.int64)) is not None:
         return ids
     ids = index.long().contiguous()
-    if (outside := (ids < -size) | (ids >= size)).any():
-        raise IndexRangeError(f"{name}: index {int(ids[outside][0])} is out of range for dimension {dim}, of size {size}")
+    if (outside := (ids < -size * from_end) | (ids >= size)).any():
+        raise IndexRangeError(
+            f"{name}: index {int(ids[outside][0])} is out of range for dimension {dim}, of size {size}"
+        )
     return ids.where(ids >= 0, ids + size)
 
 
-# A user's 1-D index, checked, with negative ids counted from the end.
+# A user's 1-D index, checked, with negative ids counted from the end or else refused.
 chosen_ids = define(
-    "chosen_ids(Tensor index, SymInt size, int dim, str name) -> Tensor",
+    "chosen_ids(Tensor index, SymInt size, int dim, str name, bool from_end=True) -> Tensor",
     _chosen_ids,
     lambda index, *_: index.new_empty(index.shape, dtype=torch.int64),
 )

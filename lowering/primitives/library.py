@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering import torch_internals
+from sparse_dispatch.lowering.dtypes import FLOATS
 
 _library = torch.library.Library("sparse_dispatch", "DEF")
 
@@ -27,3 +28,13 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
     if torch_internals.functorch_is_active() or torch_internals.forward_ad_is_active():
         return True
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def can_skip_operators(*values: Tensor) -> bool:
+    """Whether a CPU kernel may take these vectors directly, because nothing traces or differentiates them."""
+    if torch_internals.dispatch_mode_is_active() or needs_autograd(*values):
+        return False
+    return all(
+        type(x) is Tensor and x.is_cpu and x.dim() == 1 and x.dtype in FLOATS and not x.is_neg()
+        for x in values
+    )

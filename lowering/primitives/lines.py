@@ -29,7 +29,9 @@ def _take_lines(offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total:
     return [taken, *outputs]
 
 
-def _take_lines_fake(offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total: int | None) -> list[Tensor]:
+def _take_lines_fake(
+    offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total: int | None
+) -> list[Tensor]:
     length = new_data_dependent_size() if total is None else total
     taken = offsets.new_empty(lines.size(0) + 1, dtype=torch.int64)
     return [taken, *(x.new_empty((length, *x.shape[1:])) for x in arrays)]
@@ -43,7 +45,9 @@ take_lines = define(
 )
 
 
-def _new_matrix(like: Tensor, sources: Sequence[Tensor | None], steps: object, sizes: object, total: int) -> Tensor:
+def _new_matrix(
+    like: Tensor, sources: Sequence[Tensor | None], steps: object, sizes: object, total: int
+) -> Tensor:
     return like.new_empty((len(sources), total))
 
 
@@ -53,7 +57,9 @@ def _repeat_indices(
     output = _new_matrix(like, sources, steps, sizes, total)
     if not output.numel():
         return output
-    if min(*steps, *sizes) < 1 or any(t is not None and t.shape != (n,) for t, n in zip(sources, sizes, strict=True)):
+    if min(*steps, *sizes) < 1 or any(
+        t is not None and t.shape != (n,) for t, n in zip(sources, sizes, strict=True)
+    ):
         raise OperandError(f"repeat_indices: the steps {steps} and sizes {sizes} do not fit the sources")
     sources = [t if t is None else t.to(output).contiguous() for t in sources]
     kernels_on(output.device).repeat_indices(sources, steps, sizes, output)

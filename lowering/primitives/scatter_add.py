@@ -15,6 +15,7 @@ from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.update_rows import update_rows
+from sparse_dispatch.lowering.torch_internals import functorch_is_active
 from sparse_dispatch.lowering.updates import Terms, Update
 
 
@@ -108,7 +109,11 @@ def scatter_add(
 ) -> Tensor:
     """Differentiable."""
     result: Tensor = dense
-    if needs_autograd(dense, x):
+    if functorch_is_active():
+        result = (Tensor.index_put_ if in_place else Tensor.index_put)(
+            dense, tuple(coordinates), (x * alpha).to(dense.dtype), True
+        )
+    elif needs_autograd(dense, x):
         result = _ScatterAdd.apply(dense, x, alpha, in_place, *coordinates)
     elif in_place:
         IN_PLACE_OPERATOR(dense, coordinates, None, None, x, alpha)

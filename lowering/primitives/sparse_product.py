@@ -47,7 +47,9 @@ def _factors(a: Matrix, a_shape: tuple[int, int], b: Matrix, b_shape: tuple[int,
 def _product(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     rows, inner, columns = arguments[8:]
     a, b = _factors(Matrix(*arguments[:4]), (rows, inner), Matrix(*arguments[4:8]), (inner, columns))
-    result: tuple[Tensor, Tensor, Tensor] = kernels_for(a.row.device, (a.values.dtype,) * 2).sparse_product(a, b)
+    result: tuple[Tensor, Tensor, Tensor] = kernels_for(a.row.device, (a.values.dtype,) * 2).sparse_product(
+        a, b
+    )
     return result
 
 
@@ -64,7 +66,9 @@ def _product_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 _SIZES = "SymInt rows, SymInt inner, SymInt columns"
 
 _PRODUCT = define(
-    f"sparse_product({_schema('a')}, {_schema('b')}, {_SIZES}) -> (Tensor, Tensor, Tensor)", _product, _product_fake
+    f"sparse_product({_schema('a')}, {_schema('b')}, {_SIZES}) -> (Tensor, Tensor, Tensor)",
+    _product,
+    _product_fake,
 )
 
 
@@ -91,7 +95,10 @@ def _gradients(a: Matrix, b: Matrix, grad: Matrix, sizes: Any, needed: tuple[boo
         (a.entries, grad, b_bar, (rows, columns, inner)),
         (b.entries.transposed(), grad.transposed(), a_bar.transposed(), (columns, rows, inner)),
     ]
-    return [_sampled_sparse_dot(*problem) if need else None for problem, need in zip(problems, needed, strict=True)]
+    return [
+        _sampled_sparse_dot(*problem) if need else None
+        for problem, need in zip(problems, needed, strict=True)
+    ]
 
 
 class _Product(torch.autograd.Function):
@@ -135,7 +142,10 @@ class _Dots(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         row, col, p_row, p_col, p, q_row, q_col, q = ctx.saved_tensors
-        factors = Matrix(p_row, p_col, ctx.layouts[1], p), Matrix(q_row, q_col, ctx.layouts[2], q).transposed()
+        factors = (
+            Matrix(p_row, p_col, ctx.layouts[1], p),
+            Matrix(q_row, q_col, ctx.layouts[2], q).transposed(),
+        )
         needed = ctx.needs_input_grad[6], ctx.needs_input_grad[10]
         grads: list[Any] = [None] * 14
         grads[6], grads[10] = _gradients(*factors, Matrix(row, col, ctx.layouts[0], grad), ctx.sizes, needed)

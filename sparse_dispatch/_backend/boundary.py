@@ -11,9 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 from sparse_dispatch._autograd import values_of
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.dynamo.inputs import sparse_input
-from sparse_dispatch._backend.parts import Form, assemble_input, disassemble, index_parts
+from sparse_dispatch._backend.parts import Form, assemble_input, disassemble
 from sparse_dispatch._fallback import Fallback, announce
-from sparse_dispatch._layout import NAMES
 from sparse_dispatch._native import unwrap_tensor, wrap_tensor
 from sparse_dispatch.lowering.torch_internals import version_of, with_torch_function
 
@@ -50,7 +49,7 @@ def _flatten_input(graph: Graph, placeholder: Node, body: Node) -> list[Tensor]:
     with graph.inserting_before(placeholder):
         values, *indices = (graphs.add_part(placeholder, i, x) for i, x in enumerate(examples))
     shape = [graphs.node_for_size(graph, size) for size in described.sparse_shape]
-    arguments = (NAMES[described.layout], shape, indices, described.relies_on_coalesced, values)
+    arguments = (*described.signature.form, shape, indices, described.relies_on_coalesced, values)
     with graph.inserting_before(body):
         assembled = graph.call_function(assemble_input, arguments)
     assembled.meta["example_value"] = None  # without one, a method call on it bypasses AOTAutograd's cache
@@ -75,7 +74,7 @@ def _adapt(
             if not values.is_contiguous():
                 values = values.contiguous()
                 copies.append((a._stored, values, version_of(values)))
-            flat[position : position + 1] = values, *(t.contiguous() for t in index_parts(a._pattern))
+            flat[position : position + 1] = values, *(t.contiguous() for t in a._pattern.index_parts)
         results = compiled(*flat)
         for original, copy, version in copies:
             if version is None or version != version_of(copy):

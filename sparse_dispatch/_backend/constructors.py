@@ -8,21 +8,19 @@ from torch import Tensor
 
 from sparse_dispatch._autograd import from_values
 from sparse_dispatch._checks import differ, same_device
+from sparse_dispatch._compressed import from_arrays
 from sparse_dispatch._fallback import NotTraceable
-from sparse_dispatch._layout import COMPRESSED_DIM, CSC, CSR
+from sparse_dispatch._layout import BSC, BSR, COMPRESSED_DIM, CSC, CSR, NAMES
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import RULES
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import PatternError
 
-SPARSIFYING_METHODS = ("to_sparse", "to_sparse_coo", "to_sparse_csr", "to_sparse_csc")
+SPARSIFYING_METHODS = ("to_sparse", *(f"to_sparse_{name}" for name in NAMES.values()))
 
 
 def sparsify(method: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = RULES[method](x, *args, **kwargs)
-    if result is NotImplemented:
-        raise NotTraceable(f"{method} has no sparse rule for these arguments")
-    return result
+    return RULES[method](x, *args, **kwargs)
 
 
 def _tensor(data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -44,7 +42,7 @@ def _built(
         raise NotTraceable(
             f"{name} cannot make a leaf that requires grad, or a pinned tensor, inside a graph"
         )
-    same_device(name, pattern.indices[0], values)
+    same_device(name, pattern.index_parts[0], values)
     expected = (pattern.nnz, *(values.shape[1:] if size is None else size[len(pattern.shape) :]))
     if values.dim() != len(expected) or any(map(differ, values.shape, expected)):
         raise PatternError(f"{name}: the values must have shape {expected}, not {tuple(values.shape)}")
@@ -70,8 +68,6 @@ def sparse_coo_tensor(
         raise PatternError(
             f"sparse_coo_tensor: indices of shape {tuple(matrix.shape)} are not sparse dimensions x entries"
         )
-    if matrix.size(0) == 0:
-        raise NotTraceable("sparse_coo_tensor needs a sparse dimension")
     shape = list(map(_extent, matrix.unbind())) if size is None else size[: int(matrix.size(0))]
     pattern = Pattern.coo(matrix, shape, bool(options.get("is_coalesced")))
     return _built("sparse_coo_tensor", pattern, values, size, options)
@@ -93,12 +89,14 @@ def sparse_compressed_tensor(
         _tensor(t, None if isinstance(t, Tensor) else torch.int64, values.device)
         for t in (compressed_indices, plain_indices)
     )
-    if layout not in (CSR, CSC) or offsets.dim() != 1:
-        raise NotTraceable("block and batched compressed tensors are not supported")
-    step = -1 if COMPRESSED_DIM[layout] else 1
-    shape = (offsets.size(0) - 1, _extent(ids))[::step] if size is None else tuple(size[:2])
+    if size is None:
+        batch_dims, step = offsets.dim() - 1, -1 if COMPRESSED_DIM[layout] else 1
+        sides = values.shape[batch_dims + 1 : batch_dims + 3] if layout in (BSR, BSC) else ()
+        grid = (offsets.size(-1) - 1, _extent(ids.flatten()))[::step]
+        matrix = [n * side for n, side in zip(grid, sides or (1, 1), strict=True)]
+        size = (*offsets.shape[:-1], *matrix, *values.shape[batch_dims + 1 + len(sides) :])
     # Nothing promises that the indices are sorted and distinct, and only the data could tell.
-    pattern = Pattern(layout, shape, (offsets, ids)[::step], False)
+    pattern, values = from_arrays(layout, size, offsets, ids, values, False)
     return _built("sparse_compressed_tensor", pattern, values, size, options)
 
 
@@ -110,7 +108,22 @@ def sparse_csc_tensor(ccol_indices: Any, row_indices: Any, *args: Any, **kwargs:
     return sparse_compressed_tensor(ccol_indices, row_indices, *args, **{**kwargs, "layout": CSC})
 
 
+def sparse_bsr_tensor(crow_indices: Any, col_indices: Any, *args: Any, **kwargs: Any) -> SparseTensor:
+    return sparse_compressed_tensor(crow_indices, col_indices, *args, **{**kwargs, "layout": BSR})
+
+
+def sparse_bsc_tensor(ccol_indices: Any, row_indices: Any, *args: Any, **kwargs: Any) -> SparseTensor:
+    return sparse_compressed_tensor(ccol_indices, row_indices, *args, **{**kwargs, "layout": BSC})
+
+
 CONSTRUCTORS: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(torch, ours.__name__): ours
-    for ours in (sparse_coo_tensor, sparse_compressed_tensor, sparse_csr_tensor, sparse_csc_tensor)
+    for ours in (
+        sparse_coo_tensor,
+        sparse_compressed_tensor,
+        sparse_csr_tensor,
+        sparse_csc_tensor,
+        sparse_bsr_tensor,
+        sparse_bsc_tensor,
+    )
 }

@@ -1,43 +1,34 @@
 """A sparse tensor as plain tensors, and back."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._layout import NAMES
-from sparse_dispatch._pattern import Pattern
+from sparse_dispatch._pattern import Block, Claim, Pattern
 from sparse_dispatch._tensor import SparseTensor
-
-
-def index_parts(pattern: Pattern) -> tuple[Tensor, ...]:
-    return pattern.indices if pattern.matrix is None else (pattern.matrix,)
-
-
-def pattern_from(
-    layout: str, shape: Sequence[int], indices: Sequence[Tensor], coalesced: bool | Callable[[], bool]
-) -> Pattern:
-    if indices[0].dim() == 2:
-        return Pattern.coo(indices[0], shape, coalesced)
-    return Pattern(getattr(torch, f"sparse_{layout}"), tuple(shape), tuple(indices), coalesced)
 
 
 def assemble_input(
     layout: str,
+    block: Sequence[Any] | None,
+    even: bool,
     shape: Sequence[int],
     indices: Sequence[Tensor],
-    coalesced: bool | Callable[[], bool],
+    coalesced: Claim,
     values: Tensor,
 ) -> SparseTensor:
-    a = from_values(pattern_from(layout, shape, indices, coalesced), values)
+    a = from_values(
+        Pattern.from_parts(layout, shape, indices, coalesced, Block(*block) if block else None, even), values
+    )
     a._contents.is_graph_input = True
     return a
 
 
 def disassemble(a: SparseTensor) -> tuple[Tensor | int, ...]:
-    return (values_of(a), *a._pattern.shape, *index_parts(a._pattern))
+    return (values_of(a), *a._pattern.shape, *a._pattern.index_parts)
 
 
 class Form(NamedTuple):
@@ -46,13 +37,19 @@ class Form(NamedTuple):
     layout: str
     sparse_dims: int
     coalesced: bool
+    block: Block | None
+    even: bool
     part_count: int
 
     @staticmethod
     def of(pattern: Pattern) -> "Form":
-        dims = len(pattern.shape)
-        return Form(NAMES[pattern.layout], dims, pattern.is_coalesced, 1 + dims + len(index_parts(pattern)))
+        dims, count = len(pattern.shape), len(pattern.index_parts)
+        return Form(
+            NAMES[pattern.layout], dims, pattern.is_coalesced, pattern.block, pattern.even, 1 + dims + count
+        )
 
-    def assemble(self, values: Tensor, *rest: Tensor | int) -> SparseTensor:
+    def assemble(self, values: Tensor, *rest: Any) -> SparseTensor:
         shape, indices = rest[: self.sparse_dims], rest[self.sparse_dims :]
-        return from_values(pattern_from(self.layout, shape, indices, self.coalesced), values)  # type: ignore[arg-type]
+        return from_values(
+            Pattern.from_parts(self.layout, shape, indices, self.coalesced, self.block, self.even), values
+        )

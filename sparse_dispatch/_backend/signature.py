@@ -1,61 +1,77 @@
 """All that a compiled graph fixes about a sparse input, apart from sizes."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._backend.parts import index_parts
-from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, is_sparse
-from sparse_dispatch._native import contents_of, why_unsupported
+from sparse_dispatch._compressed import block_of
+from sparse_dispatch._layout import COMPRESSED_DIM, COO, NAMES, is_sparse
+from sparse_dispatch._native import compressed_arrays, contents_of
+from sparse_dispatch._pattern import Block
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import PatternError
 from sparse_dispatch.lowering.torch_internals import without_torch_function
 
 
+def _structure(x: Tensor) -> tuple[Any, ...]:
+    """That of `wrap(x)`, without reading any index."""
+    if isinstance(x, SparseTensor):
+        p = x._pattern
+        dtypes = tuple(t.dtype for t in p.index_parts)
+        return p.layout, len(p.shape), dtypes, p.matrix is not None, p.block, p.even
+    if x.layout == COO:
+        return COO, x.sparse_dim(), (torch.int64,), True, None, False
+    offsets, ids, values = compressed_arrays(x.detach())
+    batch_dims = offsets.dim() - 1
+    dtypes = (torch.int64 if batch_dims else offsets.dtype, ids.dtype)[
+        :: -1 if COMPRESSED_DIM[x.layout] else 1
+    ]
+    return x.layout, batch_dims + 2, dtypes, False, block_of(x.layout, values, batch_dims), batch_dims > 0
+
+
 class Signature(NamedTuple):
     kind: type
-    layout: torch.layout
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
     rank: int
+    layout: torch.layout
     sparse_dims: int
     index_dtypes: tuple[torch.dtype, ...]
     has_index_matrix: bool
+    block: Block | None
+    even: bool
 
     @staticmethod
     def of(x: Tensor) -> "Signature | None":
-        if isinstance(x, SparseTensor):
-            pattern = x._pattern
-            indices = (
-                len(pattern.shape),
-                tuple(t.dtype for t in index_parts(pattern)),
-                pattern.matrix is not None,
-            )
-        elif not is_sparse(x) or why_unsupported(x):
+        if not (isinstance(x, SparseTensor) or is_sparse(x)):
             return None
-        elif x.layout == COO:
-            indices = x.sparse_dim(), (torch.int64,), True
-        else:
-            row, col = (
-                (x.crow_indices(), x.col_indices())
-                if x.layout == CSR
-                else (x.row_indices(), x.ccol_indices())
-            )
-            indices = 2, (row.dtype, col.dtype), False
         with without_torch_function():
-            layout = x._pattern.layout if isinstance(x, SparseTensor) else x.layout
-            return Signature(type(x), layout, x.dtype, x.device, x.requires_grad, x.dim(), *indices)
+            return Signature(type(x), x.dtype, x.device, x.requires_grad, x.dim(), *_structure(x))
 
-    def empty_parts(self, shape: Sequence[int], nnz: int) -> list[Tensor]:
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """The first arguments of `assemble_input`."""
+        return NAMES[self.layout], self.block and tuple(self.block), self.even
+
+    @property
+    def counter(self) -> str:
+        """The method that gives the `count` of `empty_parts`."""
+        return "_index_count" if self.kind is SparseTensor and not self.even else "_nnz"
+
+    def empty_parts(self, shape: Sequence[int], count: int) -> list[Tensor]:
         """Values, then indices."""
-        values = torch.empty((nnz, *shape[self.sparse_dims :]), dtype=self.dtype, device=self.device)
-        shapes: list[tuple[int, ...]] = [(self.sparse_dims, nnz)]
-        if not self.has_index_matrix:
-            compressed = COMPRESSED_DIM[self.layout]
-            shapes = [(shape[dim] + 1 if dim == compressed else nnz,) for dim in range(self.sparse_dims)]
+        dims, sides = self.sparse_dims, self.block[:2] if self.block else (1, 1)
+        count = count * math.prod(shape[: dims - 2]) if self.even else count
+        values = torch.empty((count * math.prod(sides), *shape[dims:]), dtype=self.dtype, device=self.device)
+        shapes: list[tuple[int, ...]] = (
+            [(dims, count)] if self.has_index_matrix else [(count,)] * len(self.index_dtypes)
+        )
+        if (major := COMPRESSED_DIM[self.layout]) is not None:
+            shapes[major] = (math.prod(shape[: dims - 2]) * (shape[dims - 2 + major] // sides[major]) + 1,)
         indices = [
             values.new_empty(s, dtype=dtype) for s, dtype in zip(shapes, self.index_dtypes, strict=True)
         ]

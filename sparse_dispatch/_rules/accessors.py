@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from sparse_dispatch._autograd import tracks_gradient, values_of
-from sparse_dispatch._entries import coalesced
+from sparse_dispatch import _compressed
+from sparse_dispatch._autograd import values_of
+from sparse_dispatch._entries import coalesced, to_dense
+from sparse_dispatch._fallback import NotTraceable
 from sparse_dispatch._layout import COO
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.torch_internals import is_traced
+from sparse_dispatch.lowering.torch_internals import is_traced, is_transformed
 
 
 def _require_coo(name: str, a: SparseTensor) -> None:
@@ -25,21 +27,30 @@ def _require_coalesced(name: str, a: SparseTensor) -> None:
         raise OperandError(f"{name}: the tensor is not coalesced; call coalesce() first")
 
 
+def _evened(name: str, a: SparseTensor) -> SparseTensor:
+    if is_traced(a._stored) and a._pattern.batch_shape and not a._pattern.even:
+        raise NotTraceable(f"{name} of a batch whose matrices may differ in their number of entries")
+    return _compressed.evened(a)
+
+
 @implements("values")
 def values(a: SparseTensor) -> Tensor:
     if a._pattern.layout == COO:
         _require_coalesced("values", a)
-    if not tracks_gradient(a):
-        return a._stored.detach()
+    a = _evened("values", a)
+    stored = values_of(a)
+    if stored is a._stored:
+        return raw_values(a)
     # A function of single duplicates has no gradient as a sparse tensor; see Note [Gradients of values].
-    if not is_traced(a._stored) and coalesced(SparseTensor._holding(a._contents))._nnz() != a._nnz():
+    if not is_traced(stored) and coalesced(SparseTensor._holding(a._contents))._pattern.nnz != a._pattern.nnz:
         _require_coalesced("values", a)
-    return values_of(a)
+    return _compressed.native_values(a._pattern, stored)
 
 
 @implements("_values")
 def raw_values(a: SparseTensor) -> Tensor:
-    return a._stored.detach()
+    a = _evened("values", a)
+    return _compressed.native_values(a._pattern, a._stored.detach())
 
 
 @implements("indices")
@@ -55,7 +66,7 @@ def raw_indices(a: SparseTensor) -> Tensor:
     return a._pattern.index_matrix()
 
 
-def _register_compressed(name: str, dim: int, compressed_dim: int) -> None:
+def _register_compressed(name: str, compressed_dim: int, part: Any) -> None:
     @implements(name)
     def accessor(a: SparseTensor) -> Tensor:
         if a._pattern.compressed_dim != compressed_dim:
@@ -64,34 +75,46 @@ def _register_compressed(name: str, dim: int, compressed_dim: int) -> None:
                 f"{name}: needs a {needed.upper()} tensor, not {a._pattern.layout}; "
                 f"convert with to_sparse_{needed}()"
             )
-        return a._pattern.indices[dim]
+        indices: Tensor = part(_evened(name, a)._pattern)
+        return indices
 
 
-_register_compressed("crow_indices", dim=0, compressed_dim=0)
-_register_compressed("col_indices", dim=1, compressed_dim=0)
-_register_compressed("row_indices", dim=0, compressed_dim=1)
-_register_compressed("ccol_indices", dim=1, compressed_dim=1)
+_register_compressed("crow_indices", 0, _compressed.native_offsets)
+_register_compressed("col_indices", 0, _compressed.native_ids)
+_register_compressed("ccol_indices", 1, _compressed.native_offsets)
+_register_compressed("row_indices", 1, _compressed.native_ids)
 
-implements("_nnz")(lambda a: a._pattern.nnz)
+implements("_nnz")(lambda a: _compressed.count_in_each(_evened("_nnz", a)._pattern))
 implements("is_coalesced")(lambda a: a._pattern.is_coalesced)
-implements("sparse_dim", "_dimI")(lambda a: len(a._pattern.shape))
+implements("sparse_dim", "_dimI")(lambda a: a._sparse_dims - len(a._pattern.batch_shape))
 implements("dense_dim", "_dimV")(lambda a: a._stored.dim() - 1)
+
+
+def _register_number(name: str) -> None:
+    @implements(name)
+    def number(a: SparseTensor) -> Any:
+        if a.numel() != 1:
+            raise OperandError(f"{name.strip('_')}: a tensor with {a.numel()} elements is not one number")
+        return getattr(to_dense(a), name)()
+
+
+for _name in ("item", "is_nonzero", "__bool__", "__int__", "__float__", "__complex__"):
+    _register_number(_name)
 
 
 @implements("__repr__")
 def describe(a: SparseTensor, **_: Any) -> str:
-    fields = [
-        f"size={tuple(a.shape)}",
-        f"nnz={a._pattern.nnz}",
-        f"layout={a._pattern.layout}",
-        f"dtype={a.dtype}",
-    ]
+    pattern = a._pattern
+    fields = [f"size={tuple(a.shape)}", f"nnz={pattern.nnz}", f"layout={pattern.layout}"]
+    if pattern.block:
+        fields.append(f"blocksize={pattern.format.blocksize}")
+    fields.append(f"dtype={a.dtype}")
     if a.device.type != "cpu":
         fields.append(f"device='{a.device}'")
     if a.requires_grad:
         fields.append("requires_grad=True")
     lines = [", ".join(fields)]
-    if not (is_traced(a._stored) or a.is_meta):
-        shown = {"indices": a._pattern.index_matrix(), "values": a._stored}
+    if not (is_traced(a._stored) or is_transformed(a._stored) or a.is_meta):
+        shown = {"indices": pattern.index_matrix(), "values": a._stored}
         lines += [f"{name}={t}".replace("\n", "\n" + " " * (len(name) + 14)) for name, t in shown.items()]
     return "SparseTensor(" + ",\n             ".join(lines) + ")"

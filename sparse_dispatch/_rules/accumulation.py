@@ -26,6 +26,7 @@ def fits(dense: Any, a: Any, alpha: Any) -> bool:
         and isinstance(alpha, int | float | torch.SymFloat)
         and same_shape(dense.shape, a.shape)
         and dense.is_floating_point()
+        and (pending_of(a) is not None or a._sparse_dims > 0)
         and a.is_floating_point()
     )
 

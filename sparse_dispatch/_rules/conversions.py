@@ -7,10 +7,11 @@ from torch import Tensor
 
 from sparse_dispatch import _entries
 from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._layout import COO, CSC, CSR
-from sparse_dispatch._native import contents_of, native_from
-from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._layout import BSC, BSR, COMPRESSED_DIM, COO, NAMES, Format
+from sparse_dispatch._listing import with_sparse_dims
+from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 
 implements("coalesce")(_entries.coalesced)
@@ -21,6 +22,21 @@ def to_dense(a: SparseTensor, dtype: torch.dtype | None = None, masked_grad: boo
     return _entries.to_dense(a).to(dtype or a.dtype)
 
 
+def _format(x: Tensor, layout: torch.layout, blocksize: Any) -> Format:
+    if layout not in COMPRESSED_DIM:
+        raise OperandError(f"to_sparse: {layout} is not a sparse layout")
+    if layout not in (BSR, BSC):
+        if blocksize is not None:
+            raise OperandError(f"to_sparse: {layout} has no blocks, so it takes no blocksize")
+        return Format(layout)
+    if blocksize is None and isinstance(x, SparseTensor):
+        blocksize = x._pattern.format.blocksize
+    sides = [blocksize] * 2 if isinstance(blocksize, int | torch.SymInt) else blocksize
+    if sides is None or len(sides) != 2 or min(sides) < 1:
+        raise OperandError(f"to_sparse: {layout} needs a blocksize of two positive numbers, not {blocksize}")
+    return Format(layout, (int(sides[0]), int(sides[1])))
+
+
 @implements("to_sparse", "_to_sparse")
 def to_sparse(
     x: Tensor,
@@ -29,34 +45,41 @@ def to_sparse(
     layout: torch.layout | None = None,
     blocksize: Any = None,
     dense_dim: int | None = None,
-) -> Any:
+) -> SparseTensor:
     """Of a dense tensor too, for compiled graphs."""
-    layout = layout or COO
-    if layout not in (COO, CSR, CSC) or blocksize is not None:
-        return NotImplemented
+    format = _format(x, layout or COO, blocksize)
+    least = min(x.dim(), 1) if format.layout == COO else 2
     if sparse_dim is None and dense_dim is not None:
         sparse_dim = x.dim() - dense_dim
-    present = x.sparse_dim() if isinstance(x, SparseTensor) else None
     if sparse_dim is None:
-        sparse_dim = present or x.dim()
-    if not 0 <= sparse_dim <= x.dim() or (layout != COO and sparse_dim < 2):
+        sparse_dim = x.dim()
+        if isinstance(x, SparseTensor):
+            sparse_dim, least = (x._sparse_dims, 0) if format.layout == COO else (max(x._sparse_dims, 2), 2)
+    if not least <= sparse_dim <= x.dim():
         raise OperandError(
-            f"to_sparse: a {x.dim()}-D {layout} tensor cannot have {sparse_dim} sparse dimensions"
+            f"to_sparse: a {x.dim()}-D {format.layout} tensor cannot have {sparse_dim} sparse dimensions"
         )
-    if sparse_dim == 0 or present not in (None, sparse_dim) or (layout != COO and sparse_dim > 2):
-        return NotImplemented
+    if format.fitting(x.shape[:sparse_dim]) != format:
+        raise OperandError(
+            f"to_sparse: blocks of {format.blocksize} do not tile a tensor of shape {tuple(x.shape)}"
+        )
     if isinstance(x, SparseTensor):
-        return _entries.in_layout(x, layout)
-    return _entries.from_dense(x, layout, sparse_dim)
+        return _entries.in_format(with_sparse_dims(x, sparse_dim), format)
+    return _entries.from_dense(x, format, sparse_dim)
 
 
-def _register_layout(name: str, layout: torch.layout) -> None:
-    implements(name, f"_{name}")(lambda x, dense_dim=None: to_sparse(x, layout=layout, dense_dim=dense_dim))
+def _register_layout(layout: torch.layout) -> None:
+    def with_blocks(x: Tensor, blocksize: Any, dense_dim: int | None = None) -> SparseTensor:
+        return to_sparse(x, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
+
+    name = f"to_sparse_{NAMES[layout]}"
+    implements(name, f"_{name}")(
+        with_blocks if layout in (BSR, BSC) else lambda x, dense_dim=None: with_blocks(x, None, dense_dim)
+    )
 
 
-_register_layout("to_sparse_coo", COO)
-_register_layout("to_sparse_csr", CSR)
-_register_layout("to_sparse_csc", CSC)
+for _layout in NAMES:
+    _register_layout(_layout)
 
 
 def _converted(a: Tensor, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +93,8 @@ def _converted(a: Tensor, method: str, *args: Any, **kwargs: Any) -> Any:
     result = getattr(values, method)(*args, **kwargs)
     if result is values:
         return a
-    if result.dtype != a.dtype and not (result.is_floating_point() or result.is_complex()):
-        a = _entries.coalesced(a)  # truncation does not commute with adding duplicates
+    if result.dtype != a.dtype and not (is_inexact(a.dtype) and is_inexact(result.dtype)):
+        a = _entries.coalesced(a)  # truncation and saturation do not commute with adding duplicates
         result = values_of(a).to(result)
     return from_values(a._pattern.to(result.device), result)
 
@@ -80,7 +103,9 @@ def _register_conversion(method: str) -> None:
     implements(method)(lambda a, *args, **kwargs: _converted(a, method, *args, **kwargs))
 
 
-for _method in ("to", "type_as", "cpu", "cuda", "double", "float", "half", "bfloat16", "long", "int", "bool"):
+_DTYPES = "double float half bfloat16 cdouble cfloat long int short char byte bool"
+
+for _method in ("to", "type_as", "cpu", "cuda", *_DTYPES.split()):
     _register_conversion(_method)
 
 
@@ -103,23 +128,3 @@ def result_type(tensor: Any, other: Any) -> torch.dtype:
 @implements("_to_copy")
 def to_copy(a: SparseTensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     return _converted(a, "to", device=device, dtype=dtype, copy=True)
-
-
-@implements("sparse_mask")
-def sparse_mask(x: Tensor, mask: Tensor) -> Any:
-    if not isinstance(mask, SparseTensor):
-        raise OperandError("sparse_mask: the mask must be sparse")
-    if x.shape != mask.shape:
-        raise OperandError(f"sparse_mask: the shapes {tuple(x.shape)} and {tuple(mask.shape)} differ")
-    if isinstance(x, SparseTensor) and x.sparse_dim() != mask.sparse_dim():
-        return NotImplemented
-    return _entries.without_repeats(mask._pattern, _entries.sample(x, mask._pattern))
-
-
-@implements("sparse_mask", table=RULES_BELOW_AUTOGRAD)
-def gradient_of_constructor(grad: Tensor, mask: Tensor) -> Any:
-    """The backward of a native constructor reads one value for each of its entries, duplicates included."""
-    if isinstance(mask, SparseTensor):
-        return sparse_mask(grad, mask)
-    pattern = contents_of(mask).pattern
-    return native_from(pattern, _entries.sample(grad, pattern))

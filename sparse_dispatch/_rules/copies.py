@@ -94,10 +94,9 @@ def zero_(a: SparseTensor) -> Tensor:
     """Drops the entries, as on a native tensor: a zeroed gradient touches no row."""
     if pending := pending_of(a):
         return hold(a, pending.emptied())
-    pattern = a._pattern
-    nowhere = [pattern.indices[0].new_empty(0, dtype=torch.int64)] * len(pattern.shape)
-    empty = from_values(Pattern.from_sorted(pattern.layout, pattern.shape, nowhere), values_of(a)[:0])
-    return overwrite("zero_", a, empty)
+    pattern, values = a._pattern, values_of(a)[:0]
+    nowhere = Pattern.coo(values.new_empty((a._sparse_dims, 0), dtype=torch.int64), pattern.shape, True)
+    return overwrite("zero_", a, from_values(nowhere, values))
 
 
 @implements("zeros_like", "empty_like")
@@ -109,7 +108,7 @@ def zeros_like(
     if layout == torch.strided:
         return input._stored.new_zeros(input.shape, **options).requires_grad_(requires_grad)
     if layout not in (None, input._pattern.layout):
-        return NotImplemented
+        input = input.detach().to_sparse(layout=layout)  # type: ignore[assignment]
     values = torch.zeros_like(input._stored, **options)
     return from_values(input._pattern.to(values.device), values).requires_grad_(requires_grad)
 

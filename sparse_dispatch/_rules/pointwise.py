@@ -1,5 +1,6 @@
-"""Pointwise functions of one tensor. The result is sparse where f(0) = 0, and dense otherwise."""
+"""Pointwise functions. The result is sparse where the function keeps zeros, and dense otherwise."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,81 +9,116 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._entries import coalesced, to_dense
+from sparse_dispatch._elementwise import as_dense, on_intersection, on_union
+from sparse_dispatch._entries import coalesced
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.torch_internals import outside_every_mode
 
 # f(a + b) = f(a) + f(b), so duplicates can stay.
-LINEAR = "neg negative positive conj conj_physical resolve_conj resolve_neg deg2rad rad2deg real imag"
+LINEAR = "neg negative positive conj conj_physical resolve_conj resolve_neg real imag"
 
-ZERO_PRESERVING = """
-    abs absolute angle arcsin arcsinh arctan arctanh asin asinh atan atanh ceil celu elu erf erfinv expm1 fix
-    floor frac gelu hardshrink hardswish isinf isnan isneginf isposinf leaky_relu log1p mish nan_to_num relu
-    relu6 round selu sgn sign signbit silu sin sinh softshrink sqrt square tan tanh trunc
-    special_erf special_erfinv special_expm1 special_log1p special_round
+POINTWISE = """
+    abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh
+    bitwise_not ceil cos cosh deg2rad digamma erf erfc erfinv exp exp2 expm1 fix floor frac i0 isfinite isinf
+    isnan isneginf isposinf isreal lgamma log log10 log1p log2 logical_not logit nan_to_num rad2deg reciprocal
+    round rsqrt sgn sigmoid sign signbit sin sinc sinh sqrt square tan tanh trunc
+
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish relu relu6 selu silu
+    softplus softshrink softsign tanhshrink threshold
+
+    special_entr special_erf special_erfc special_erfinv special_exp2 special_expit special_expm1 special_i1
+    special_log1p special_logit special_ndtr special_round special_sinc
+
+    addcmul arctan2 atan2 bitwise_or bitwise_xor clamp clamp_max clamp_min clip eq float_power fmax fmin gcd
+    ge greater greater_equal gt heaviside hypot isclose le lerp less less_equal logaddexp logical_or
+    logical_xor lt maximum minimum ne not_equal pow
+
+    __eq__ __ge__ __gt__ __invert__ __le__ __lt__ __ne__ __or__ __pow__ __rdiv__ __rfloordiv__ __rmod__
+    __ror__ __rpow__ __rtruediv__ __rxor__ __xor__
 """
 
-DENSE_BY_NATURE = """
-    acos acosh arccos arccosh cos cosh erfc exp exp2 hardsigmoid isfinite log log10 log2 logical_not
-    log_sigmoid reciprocal rsqrt sigmoid sinc softplus
+# An absent entry of the first operand gives zero whatever the second holds, as it does in a product.
+ZERO_IF_FIRST_IS = """
+    bitwise_left_shift bitwise_right_shift copysign floor_divide fmod ldexp remainder special_xlog1py xlogy
+    __floordiv__ __lshift__ __mod__ __rshift__
 """
+ZERO_IF_EITHER_IS = "bitwise_and lcm logical_and __and__ __rand__"
 
-
-def _within(min: float | None = None, max: float | None = None) -> bool:
-    return (min is None or min <= 0) and (max is None or max >= 0)
-
-
-# Whether f(0) = 0, from the other arguments.
-ZERO_PRESERVING_IF: dict[str, Callable[..., bool]] = {
-    "pow": lambda exponent: exponent > 0,
-    "clamp": _within,
-    "clip": _within,
-    "clamp_min": lambda min: min <= 0,
-    "clamp_max": lambda max: max >= 0,
-    "hardtanh": lambda min_val=-1.0, max_val=1.0: _within(min_val, max_val),
-    "threshold": lambda threshold, value: threshold < 0 or value == 0,
-    "eq": lambda other: other != 0,
-    "ne": lambda other: other == 0,
-    "lt": lambda other: other <= 0,
-    "le": lambda other: other < 0,
-    "gt": lambda other: other >= 0,
-    "ge": lambda other: other > 0,
-}
-
-_OTHER_NAMES = {
-    "threshold": ["_threshold"],
-    "real": ["real.__get__"],
-    "imag": ["imag.__get__"],
-    **{name: [f"__{name}__"] for name in ("pow", "eq", "ne", "lt", "le", "gt", "ge")},
-}
+_OTHER_NAMES = {"threshold": ["_threshold"], "real": ["real.__get__"], "imag": ["imag.__get__"]}
 
 
 def _dense_function(name: str) -> Callable[..., Tensor]:
-    name = {"log_sigmoid": "logsigmoid"}.get(name, name.removeprefix("special_"))
-    function: Callable[..., Tensor] = getattr(torch, name, None) or getattr(F, name)
+    owners: tuple[Any, ...] = (Tensor,) if name.startswith("__") else (torch, F)
+    if name.startswith("special_"):
+        owners, name = (torch.special,), name.removeprefix("special_")
+    name = {"log_sigmoid": "logsigmoid"}.get(name, name)
+    function: Callable[..., Tensor] = next(getattr(x, name) for x in owners if hasattr(x, name))
     return function
 
 
-def _register(name: str, preserves_zero: Callable[..., bool], linear: bool = False) -> None:
-    function = _dense_function(name)
+def _by_position(function: Callable[..., Tensor], keywords: tuple[str, ...]) -> Callable[..., Tensor]:
+    """Takes the values of the keywords after its other arguments."""
 
-    @implements(name, *_OTHER_NAMES.get(name, ()))
-    def rule(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(input, SparseTensor) or any(
-            isinstance(x, Tensor) for x in (*args, *kwargs.values())
-        ):
-            return NotImplemented
-        if not preserves_zero(*args, **kwargs):
-            return function(to_dense(input), *args, **kwargs)
-        a = input if linear else coalesced(input)
-        return from_values(a._pattern, function(values_of(a), *args, **kwargs))
+    def call(*operands: Any) -> Tensor:
+        count = len(operands) - len(keywords)
+        return function(*operands[:count], **dict(zip(keywords, operands[count:], strict=True)))
+
+    return call if keywords else function
 
 
-for _name in LINEAR.split():
-    _register(_name, lambda: True, linear=True)
-for _name in ZERO_PRESERVING.split():
-    _register(_name, lambda *args, **kwargs: True)
-for _name in DENSE_BY_NATURE.split():
-    _register(_name, lambda *args, **kwargs: False)
-for _name, _condition in ZERO_PRESERVING_IF.items():
-    _register(_name, _condition)
+@functools.lru_cache(maxsize=4096, typed=True)
+def _gives_zero(function: Callable[..., Tensor], keywords: tuple[str, ...], *operands: Any) -> bool:
+    """A dtype stands for a zero of that type."""
+    with outside_every_mode():
+        zeros = [torch.zeros(1, dtype=x, device="cpu") if isinstance(x, torch.dtype) else x for x in operands]
+        return not _by_position(function, keywords)(*zeros).any()
+
+
+def _stand_in(x: Any) -> Any:
+    if isinstance(x, torch.SymInt | torch.SymFloat):  # the graph is then for this number only
+        return int(x) if isinstance(x, torch.SymInt) else float(x)
+    return x.dtype if isinstance(x, Tensor) else x
+
+
+def pointwise(name: str, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    operands, keywords = (*args, *kwargs.values()), tuple(kwargs)
+    tensors, call = [x for x in operands if isinstance(x, Tensor)], _by_position(function, keywords)
+    sparse = [x for x in tensors if isinstance(x, SparseTensor)]
+    if len(sparse) < len(tensors) or not _gives_zero(function, keywords, *map(_stand_in, operands)):
+        return call(*map(as_dense, operands))
+    if len(sparse) > 1:
+        return on_union(name, call, operands, sparse)
+    a = coalesced(sparse[0])
+    return from_values(a._pattern, call(*(values_of(a) if x is sparse[0] else x for x in operands)))
+
+
+def zero_if_first_is(name: str, function: Callable[..., Tensor], input: Any, other: Any) -> Tensor:
+    if isinstance(input, SparseTensor) and not isinstance(other, SparseTensor):
+        return on_union(name, function, (input, other), [input])
+    return pointwise(name, function, input, other)
+
+
+def _zero_if_either_is(name: str, function: Callable[..., Tensor], input: Any, other: Any) -> Tensor:
+    sparse = [x for x in (input, other) if isinstance(x, SparseTensor)]
+    if len(sparse) == 2:
+        return on_intersection(name, function, input, other)
+    return on_union(name, function, (input, other), sparse)
+
+
+def _linear(name: str, function: Callable[..., Tensor], input: SparseTensor) -> Tensor:
+    return from_values(input._pattern, function(values_of(input)))
+
+
+_FAMILIES: dict[str, Callable[..., Tensor]] = {
+    LINEAR: _linear,
+    POINTWISE: pointwise,
+    ZERO_IF_FIRST_IS: zero_if_first_is,
+    ZERO_IF_EITHER_IS: _zero_if_either_is,
+}
+
+for _names, _rule in _FAMILIES.items():
+    for _name in _names.split():
+        implements(_name, *_OTHER_NAMES.get(_name, ()))(
+            functools.partial(_rule, _name, _dense_function(_name))
+        )

@@ -1,4 +1,4 @@
-"""Every spelling of sparse @ dense and dense @ sparse."""
+"""Every spelling of a matrix product in which one operand or both are sparse."""
 
 import math
 from typing import Any
@@ -6,17 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import values_of
+from sparse_dispatch._autograd import from_values, values_of
+from sparse_dispatch._broadcast import before_broadcast
 from sparse_dispatch._checks import broadcast_shape, differ, same_device, same_shape
-from sparse_dispatch._entries import to_dense
-from sparse_dispatch._fallback import on_stock_sparse
+from sparse_dispatch._contraction import contract
+from sparse_dispatch._entries import in_format
+from sparse_dispatch._layout import CSR, Format
+from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
-from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, without_torch_function
+from sparse_dispatch.lowering.primitives.sparse_product import Matrix, sparse_product
+from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, surely, without_torch_function
+
+Ranks = tuple[int, int] | None
+
+# Above this, a product of two sparse matrices first renumbers the rows and columns that are in use.
+_LONGEST_DENSE_SIDE = 1 << 24
 
 
 def _autocast(x: Any) -> Any:
@@ -29,24 +38,41 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(device))
 
 
-def _check_factors(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int] | None) -> None:
+def operands_of(name: str, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    left, right = _autocast(left), _autocast(right)
     with without_torch_function():
-        a, b = left.shape, right.shape
-        if not (a and b) or ranks not in (None, (len(a), len(b))):
-            wanted = f"{ranks[0]}-D and {ranks[1]}-D" if ranks else "at least 1-D"
-            raise OperandError(f"{name}: the operands must be {wanted}, not {len(a)}-D and {len(b)}-D")
-        inner = b[-2] if len(b) > 1 else b[0]
-        if differ(a[-1], inner):
-            raise OperandError(
-                f"{name}: shapes {tuple(a)} and {tuple(b)} cannot be multiplied; the inner sizes are "
-                f"{a[-1]} and {inner}"
-            )
         if left.dtype != right.dtype:
             raise OperandError(
                 f"{name}: the operands have different dtypes, {left.dtype} and {right.dtype}; convert one "
                 "with to()"
             )
         same_device(name, left, right)
+    return left, right
+
+
+def check_shapes(name: str, left: Tensor, right: Tensor, ranks: Ranks) -> None:
+    with without_torch_function():
+        a, b = left.shape, right.shape
+    if not (a and b) or ranks not in (None, (len(a), len(b))):
+        wanted = f"{ranks[0]}-D and {ranks[1]}-D" if ranks else "at least 1-D"
+        raise OperandError(f"{name}: the operands must be {wanted}, not {len(a)}-D and {len(b)}-D")
+    inner = b[-2] if len(b) > 1 else b[0]
+    if differ(a[-1], inner):
+        raise OperandError(
+            f"{name}: shapes {tuple(a)} and {tuple(b)} cannot be multiplied; the inner sizes are "
+            f"{a[-1]} and {inner}"
+        )
+    if ranks == (3, 3) and differ(a[0], b[0]):
+        raise OperandError(f"{name}: the batches have different sizes, {a[0]} and {b[0]}")
+
+
+def _is_matrix(x: Tensor) -> bool:
+    return (
+        isinstance(x, SparseTensor)
+        and x._sparse_dims == 2
+        and x._stored.dim() == 1
+        and before_broadcast(x) is x
+    )
 
 
 def _along(entries: Entries, values: Tensor, rows: int, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
@@ -58,36 +84,62 @@ def _along(entries: Entries, values: Tensor, rows: int, x: Tensor, dim: int, dty
     return flat.reshape(rows, *x.shape[1:]).movedim(0, dim).contiguous()
 
 
-def _product(
-    name: str, left: Tensor, right: Tensor, ranks: tuple[int, int] | None, wide: bool = False
-) -> Any:
-    """left @ right, left in the accumulation dtype if `wide`."""
-    left, right = _autocast(left), _autocast(right)
-    _check_factors(name, left, right, ranks)
-    if isinstance(left, SparseTensor) and isinstance(right, SparseTensor):
-        return on_stock_sparse(name, torch.sparse.mm, (left.to_sparse(), right.to_sparse()), {})
-    a, x = (left, right) if isinstance(left, SparseTensor) else (right, left)
-    if not isinstance(a, SparseTensor):
+def _of_matrices(a: Any, b: Any) -> SparseTensor:
+    factors = (Matrix(*x._pattern.entries, values_of(x)) for x in (a, b))
+    offsets, ids, _, values = sparse_product(*factors, *a.shape, b.size(1))  # type: ignore[call-arg]
+    return from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), values)
+
+
+def _of_any(name: str, left: Tensor, right: Tensor) -> Tensor:
+    rows, columns = ["row"] if left.dim() > 1 else [], ["column"] if right.dim() > 1 else []
+    batch = [range(2 - rank, 0) for rank in (left.dim(), right.dim(), max(left.dim(), right.dim()))]
+    return contract(
+        name,
+        left,
+        [*batch[0], *rows, "inner"],
+        right,
+        [*batch[1], "inner", *columns],
+        [*batch[2], *rows, *columns],
+    )
+
+
+def _format_of_product(a: SparseTensor, b: SparseTensor) -> Format:
+    layout, blocksize = a._pattern.format
+    return Format(layout, blocksize and (blocksize[0], (b._pattern.format.blocksize or blocksize)[1]))
+
+
+def _product(name: str, left: Any, right: Any, ranks: Ranks, wide: bool = False) -> Tensor:
+    """left @ right, left in the accumulation dtype if `wide`. Two sparse operands give the format of the first."""
+    check_shapes(name, left, right, ranks)
+    left, right = operands_of(name, left, right)
+    is_sparse = isinstance(left, SparseTensor), isinstance(right, SparseTensor)
+    if not any(is_sparse):
         return torch.matmul(left, right)
-    pattern, dtype = a._pattern, accumulation_dtype(x.dtype) if wide else x.dtype
-    if len(pattern.shape) != 2 or a._stored.dim() != 1:
-        return NotImplemented
-    if a is left:
-        return _along(pattern.entries, values_of(a), pattern.shape[0], x, -2, dtype)
-    return _along(pattern.entries.transposed(), values_of(a), pattern.shape[1], x, -1, dtype)
+    dtype = (right if is_sparse[0] else left).dtype
+    dtype = accumulation_dtype(dtype) if wide else dtype
+    if not is_sparse[1] and _is_matrix(left):
+        return _along(left._pattern.entries, values_of(left), left._pattern.shape[0], right, -2, dtype)
+    if not is_sparse[0] and _is_matrix(right):
+        return _along(
+            right._pattern.entries.transposed(), values_of(right), right._pattern.shape[1], left, -1, dtype
+        )
+    is_small = not any(surely(n > _LONGEST_DENSE_SIDE) for n in (*left.shape, *right.shape))
+    product = (
+        _of_matrices(left, right)
+        if _is_matrix(left) and _is_matrix(right) and is_small
+        else _of_any(name, left, right)
+    )
+    if (
+        all(is_sparse)
+        and min(left.dim(), right.dim()) > 1
+        and isinstance(product, SparseTensor)
+        and not left.dense_dim()
+    ):
+        product = in_format(product, _format_of_product(left, right).fitting(product.shape))
+    return product.to(dtype)
 
 
-def _product_plus(
-    name: str, term: Tensor, left: Tensor, right: Tensor, ranks: tuple[int, int] | None, beta: Any, alpha: Any
-) -> Any:
-    """beta * term + alpha * left @ right, rounded once."""
-    term, dtype = _autocast(term), _autocast(left).dtype
-    if term.dtype != dtype:
-        raise OperandError(f"{name}: a {term.dtype} tensor cannot be added to a {dtype} product")
-    same_device(name, term, left)
-    product = _product(name, left, right, ranks, wide=True)
-    if product is NotImplemented:
-        return product
+def plus_term(name: str, term: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     if not same_shape(broadcast_shape(name, term.shape, product.shape), product.shape):
         raise OperandError(
             f"{name}: a tensor of shape {tuple(term.shape)} cannot be added to a product of shape "
@@ -95,50 +147,56 @@ def _product_plus(
         )
     if alpha != 1:
         product = product * alpha
-    if isinstance(term, SparseTensor) and not isinstance(product, SparseTensor):
-        term = to_dense(term)
     if beta == 0:  # then NaN in the term does not count, and its gradient is zero
         term = term.masked_fill(term.new_ones((), dtype=torch.bool), 0)
-    return torch.add(product, term, alpha=beta).to(dtype)
+    return torch.add(product, term, alpha=beta)
+
+
+def _product_plus(
+    name: str, term: Tensor, left: Tensor, right: Tensor, ranks: Ranks, beta: Any, alpha: Any
+) -> Tensor:
+    """beta * term + alpha * left @ right, rounded once."""
+    term, dtype = _autocast(term), _autocast(left).dtype
+    if term.dtype != dtype:
+        raise OperandError(f"{name}: a {term.dtype} tensor cannot be added to a {dtype} product")
+    same_device(name, term, left)
+    return plus_term(name, term, _product(name, left, right, ranks, wide=True), beta, alpha).to(dtype)
 
 
 @implements("matmul", "__matmul__", "linalg_matmul")
-def matmul(input: Tensor, other: Tensor) -> Any:
+def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _product("matmul", input, other, None)
 
 
-@implements("__rmatmul__")
-def reflected_matmul(input: Tensor, other: Tensor) -> Any:
-    return matmul(other, input)
+implements("__rmatmul__")(lambda input, other: matmul(other, input))
+implements("mv")(lambda input, vec: _product("mv", input, vec, (2, 1)))
+implements("bmm")(lambda input, mat2: _product("bmm", input, mat2, (3, 3)))
+implements("dot")(lambda input, tensor: _product("dot", input, tensor, (1, 1)))
+implements("vdot")(lambda input, other: _product("vdot", input.conj(), other, (1, 1)))
 
 
-@implements("mm", "spmm", "dsmm")
-def mm(input: Tensor, mat2: Tensor) -> Any:
+@implements("mm", "spmm", "dsmm", "_sparse_sparse_matmul")
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return _product("mm", input, mat2, (2, 2))
 
 
-@implements("_sparse_mm")
-def sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Any:
-    return mm(sparse, dense) if reduce == "sum" else NotImplemented
-
-
-@implements("mv")
-def mv(input: Tensor, vec: Tensor) -> Any:
-    return _product("mv", input, vec, (2, 1))
-
-
 @implements("addmm", "_sparse_addmm")
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _product_plus("addmm", input, mat1, mat2, (2, 2), beta, alpha)
 
 
 @implements("addmv")
-def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return _product_plus("addmv", input, mat, vec, (2, 1), beta, alpha)
 
 
+@implements("baddbmm")
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _product_plus("baddbmm", input, batch1, batch2, (3, 3), beta, alpha)
+
+
 @implements("linear")
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None:
         return _product("linear", input, weight.t(), None)
     return _product_plus("linear", bias, input, weight.t(), None, 1, 1)

@@ -1,90 +1,150 @@
-"""Sums. A result with at most one of several sparse dimensions left is dense, as `a @ ones` is."""
+"""Sums, counts and moments. Absent entries count as zeros; `Slices` says which results are sparse."""
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._checks import wrap_dims
-from sparse_dispatch._entries import coalesced, from_entries, sum_rows
-from sparse_dispatch._layout import COO
-from sparse_dispatch._registry import implements
+from sparse_dispatch._entries import coalesced, to_dense
+from sparse_dispatch._registry import Rule, implements
+from sparse_dispatch._slices import Dims, Slices, reduced_dims
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
-
-Dims = int | Sequence[int] | None
-
-
-def _reduced_dims(name: str, a: Tensor, dim: Dims) -> list[int]:
-    listed = [dim] if isinstance(dim, int) else dim
-    return wrap_dims(name, listed, a.dim()) if listed else list(range(a.dim()))
+from sparse_dispatch.lowering.torch_internals import surely
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+def reduction(stock: Callable[..., Any], *names: str) -> Callable[[Rule], Rule]:
+    """Registers a rule that may assume a sparse dimension and some elements. `stock` takes the other tensors."""
+
+    def register(rule: Rule) -> Rule:
+        @implements(*names)
+        @functools.wraps(rule)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            a, *rest = args or [kwargs.pop(next(key for key in ("input", "x", "A") if key in kwargs))]
+            if isinstance(a, SparseTensor) and (not a._sparse_dims or surely(a.numel() == 0)):
+                return stock(to_dense(a), *rest, **kwargs)
+            return rule(a, *rest, **kwargs)
+
+        return guarded
+
+    return register
 
 
-def _wide_sum(
-    a: SparseTensor, dims: list[int], keepdim: bool, dtype: torch.dtype, stay_sparse: bool
+def _sum(
+    a: SparseTensor, dim: Dims, keepdim: bool, dtype: Any, mean: bool = False, stay_sparse: bool = False
 ) -> Tensor:
-    """The sum in the accumulation dtype of `dtype`."""
-    if a.dtype == torch.bool or (_is_inexact(a.dtype) and not _is_inexact(dtype)):
-        a = coalesced(a)  # the cast does not commute with adding duplicates
-    pattern, values = a._pattern, values_of(a).to(dtype).to(accumulation_dtype(dtype))
-    sparse_dims = len(pattern.shape)
-    if dense := [dim - sparse_dims + 1 for dim in dims if dim >= sparse_dims]:
-        values = values.sum(dense, keepdim, dtype=values.dtype)
-    kept = [dim for dim in range(sparse_dims) if dim not in dims]
-    if len(kept) == sparse_dims:
-        return from_values(pattern, values)
-    shape = [size if dim in kept else 1 for dim, size in enumerate(pattern.shape) if keepdim or dim in kept]
-    if not kept:
-        return values.sum(0, dtype=values.dtype).reshape((*shape, *values.shape[1:]))
-    if len(kept) == 1 and not stay_sparse:
-        sums = sum_rows(pattern.entries_along(kept[0]), values, pattern.shape[kept[0]])
-        return sums.reshape((*shape, *values.shape[1:]))
-    zeros = values.new_zeros(pattern.nnz, dtype=torch.int64)
-    ids = [pattern.ids(dim) if dim in kept else zeros for dim in range(sparse_dims) if keepdim or dim in kept]
-    return from_entries(COO, shape, ids, values)
+    name, dtype = (
+        "mean" if mean else "sum",
+        dtype or (a.dtype if is_inexact(a.dtype) or mean else torch.int64),
+    )
+    if mean and not is_inexact(dtype):
+        raise OperandError(f"mean: needs a floating-point or complex dtype, not {dtype}")
+    # A cast to integers does not commute with adding duplicates.
+    slices = Slices(a, reduced_dims(name, a, dim), keepdim, linear=is_inexact(dtype), stay_sparse=stay_sparse)
+    total = slices.total(slices.values.to(dtype).to(accumulation_dtype(dtype)))
+    if mean:
+        total = total / slices.size
+    elif not surely(slices.copies == 1):
+        total = total * slices.copies
+    return slices.tensor(total.to(dtype))
 
 
-def _sum_dtype(a: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype or (a.dtype if _is_inexact(a.dtype) else torch.int64)
-
-
-@implements("sum")
+@reduction(torch.sum, "sum")
 def sum_(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    dtype = _sum_dtype(input, dtype)
-    return _wide_sum(input, _reduced_dims("sum", input, dim), keepdim, dtype, stay_sparse=False).to(dtype)
+    return _sum(input, dim, keepdim, dtype)
+
+
+@reduction(torch.mean, "mean")
+def mean(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return _sum(input, dim, keepdim, dtype, mean=True)
 
 
 @implements("_sparse_sum")
 def sparse_sum(input: SparseTensor, dim: Dims = None, *, dtype: Any = None) -> Tensor:
     """torch.sparse.sum, whose result stays sparse while a sparse dimension is left."""
-    dtype = _sum_dtype(input, dtype)
-    return _wide_sum(input, _reduced_dims("sum", input, dim), False, dtype, stay_sparse=True).to(dtype)
+    return _sum(input, dim, False, dtype, stay_sparse=True)
 
 
-@implements("linalg_vector_norm")
-def vector_norm(
-    x: SparseTensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
-    if dim is not None or keepdim:
-        return NotImplemented
-    values = values_of(coalesced(x)).flatten()
-    if values.numel() < x.numel():
-        values = torch.cat([values, values.new_zeros(1)])
-    return torch.linalg.vector_norm(values, ord, dtype=dtype)
+@reduction(torch.nansum, "nansum")
+def nansum(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    a = coalesced(input)
+    return a.masked_fill(a.isnan(), 0).sum(dim, keepdim, dtype=dtype)
 
 
-@implements("mean")
-def mean(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    dtype, dims = dtype or input.dtype, _reduced_dims("mean", input, dim)
-    if not _is_inexact(dtype):
-        raise OperandError(f"mean: needs a floating-point or complex dtype, not {dtype}")
-    count = math.prod(input.size(d) for d in dims)
-    return (_wide_sum(input, dims, keepdim, dtype, stay_sparse=False) / count).to(dtype)
+def _nonzeros(name: str, a: SparseTensor, dim: Dims, keepdim: bool) -> tuple[Slices, Tensor]:
+    slices = Slices(a, reduced_dims(name, a, dim), keepdim)
+    return slices, slices.total((slices.values != 0).long())
+
+
+@reduction(torch.count_nonzero, "count_nonzero")
+def count_nonzero(input: SparseTensor, dim: Dims = None) -> Tensor:
+    slices, counts = _nonzeros("count_nonzero", input, dim, False)
+    return slices.tensor(counts * slices.copies)
+
+
+def _register_quantifier(name: str, holds: Callable[[Tensor, int], Tensor]) -> None:
+    @reduction(getattr(torch, name), name)
+    def rule(input: SparseTensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        dtype = torch.uint8 if input.dtype == torch.uint8 else torch.bool
+        if dim is not None and not isinstance(dim, int) and not dim:  # unlike in a sum, that means none
+            return (input != 0).to(dtype)
+        slices, counts = _nonzeros(name, input, dim, keepdim)
+        return slices.tensor(holds(counts, slices.size).to(dtype))
+
+
+_register_quantifier("any", lambda counts, size: counts > 0)
+_register_quantifier("all", lambda counts, size: counts == size)
+
+
+@reduction(torch.prod, "prod")
+def prod(input: SparseTensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    dtype = dtype or (input.dtype if is_inexact(input.dtype) else torch.int64)
+    slices = Slices(input, reduced_dims("prod", input, dim), keepdim)
+    is_full = slices.absent() == 0
+    values = slices.values.to(dtype).to(accumulation_dtype(dtype))
+    products = slices.scattered(torch.where(slices.each(is_full), values, values.new_ones(())), "prod")
+    products = products if surely(slices.copies == 1) else products**slices.copies
+    return slices.tensor(products.masked_fill(~is_full, 0).to(dtype))
+
+
+def squared_magnitude(x: Tensor) -> Tensor:
+    return x.real.square() + x.imag.square() if x.is_complex() else x.square()
+
+
+def root(x: Tensor, degree: float) -> Tensor:
+    """With a gradient of zero at zero, as norms have."""
+    return x.masked_fill(x == 0, 1).pow(1 / degree).masked_fill(x == 0, 0)
+
+
+def _register_spread(name: str, finish: Callable[[Tensor], Tensor]) -> None:
+    @reduction(getattr(torch, name), name)
+    def rule(
+        input: SparseTensor,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+    ) -> Tensor:
+        if not is_inexact(input.dtype):
+            raise OperandError(f"{name}: needs a floating-point or complex dtype, not {input.dtype}")
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        slices = Slices(input, reduced_dims(name, input, dim), keepdim)
+        correction = int(unbiased) if correction is None else correction
+        if surely(slices.size * slices.copies <= correction):  # even an empty slice gives NaN
+            dense: Tensor = getattr(torch, name)(to_dense(input), dim, correction=correction, keepdim=keepdim)
+            return dense
+        values = slices.values.to(accumulation_dtype(input.dtype))
+        centre = slices.total(values) / slices.size
+        squares = slices.total(squared_magnitude(values - slices.each(centre)))
+        squares = (squares + slices.absent() * squared_magnitude(centre)) * slices.copies
+        return slices.tensor(
+            finish(squares / (slices.size * slices.copies - correction)).to(input.dtype.to_real())
+        )
+
+
+_register_spread("var", lambda variance: variance)
+_register_spread("std", lambda variance: root(variance, 2))

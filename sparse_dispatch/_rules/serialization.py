@@ -1,7 +1,7 @@
 """Pickling.
 
 Saved files name `_load` by its path and give it a format version, so both must stay for good.
-Format 1 is the native sparse tensor, then whether it requires grad and whether it is a Parameter.
+Format 1 is the dict that `reduce` makes: plain tensors and numbers, with the meanings that `Pattern` gives them.
 """
 
 from typing import Any
@@ -9,21 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch import _transforms
+from sparse_dispatch._autograd import from_values
+from sparse_dispatch._layout import NAMES
+from sparse_dispatch._native import unwrap_tensor
+from sparse_dispatch._pattern import Block, Pattern
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.errors import PatternError
 
 FORMAT_VERSION = 1
 
 
-def _load(version: int, *fields: Any) -> Tensor:
+def _load(version: int, saved: Any) -> Tensor:
     if version != FORMAT_VERSION:
         raise ValueError(
             f"this sparse tensor was saved in format {version}; upgrade sparse_dispatch to load it"
         )
-    native, requires_grad, is_parameter = fields
-    a = wrap_tensor(native)
-    return torch.nn.Parameter(a, requires_grad) if is_parameter else a.requires_grad_(requires_grad)
+    block, values = saved["block"] and Block(*saved["block"]), saved["values"]
+    pattern = Pattern.from_parts(
+        saved["layout"], saved["shape"], saved["indices"], saved["coalesced"], block
+    ).checked()
+    if values.shape[:1] != (pattern.nnz,) or values.device != pattern.device:
+        raise PatternError(f"load: values of shape {tuple(values.shape)} do not fit {pattern.nnz} entries")
+    _transforms.install()
+    a = from_values(pattern, values)
+    if saved["is_parameter"]:
+        return torch.nn.Parameter(a, saved["requires_grad"])
+    return a.requires_grad_(saved["requires_grad"])
 
 
 torch.serialization.add_safe_globals([_load])
@@ -31,7 +44,17 @@ torch.serialization.add_safe_globals([_load])
 
 @implements("__reduce_ex__")
 def reduce(a: SparseTensor, protocol: int) -> Any:
-    native = unwrap_tensor(SparseTensor._holding(a._contents))
     if a._is_saved_natively:
-        return native.__reduce_ex__(protocol)
-    return _load, (FORMAT_VERSION, native, a.requires_grad, isinstance(a, torch.nn.Parameter))
+        return unwrap_tensor(SparseTensor._holding(a._contents)).__reduce_ex__(protocol)
+    pattern = a._pattern
+    saved = {
+        "layout": NAMES[pattern.layout],
+        "shape": list(pattern.shape),
+        "indices": list(pattern.index_parts),
+        "coalesced": pattern.is_coalesced,
+        "block": pattern.block and list(pattern.block),
+        "values": a._stored,
+        "requires_grad": a.requires_grad,
+        "is_parameter": isinstance(a, torch.nn.Parameter),
+    }
+    return _load, (FORMAT_VERSION, saved)

@@ -1,46 +1,163 @@
-"""Reordering dimensions. The result shares the values."""
+"""Reordering and regrouping dimensions. The result shares the values where it can."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._checks import wrap_dim, wrap_dims
+from sparse_dispatch._broadcast import before_broadcast, remember_source
+from sparse_dispatch._checks import listed, same_shape, shape_only, wrap_dim, wrap_dims
+from sparse_dispatch._entries import to_dense, zero_ids
+from sparse_dispatch._layout import COO, Format
+from sparse_dispatch._listing import Listing
+from sparse_dispatch._pattern import ravel, unravel
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.torch_internals import surely
+
+
+def _permuted(a: SparseTensor, order: list[int]) -> SparseTensor:
+    # A dense dimension that moves in front of a sparse one becomes sparse.
+    dims = next(k for k in range(a._sparse_dims, a.dim() + 1) if sorted(order[:k]) == list(range(k)))
+    pattern, sparse_order, dense_order = a._pattern, order[:dims], [0, *(d - dims + 1 for d in order[dims:])]
+    if dims == a._sparse_dims and (pattern.layout == COO or order[: dims - 2] == list(range(dims - 2))):
+        values = values_of(a)
+        return from_values(
+            pattern.permuted(sparse_order), values.permute(dense_order) if values.dim() > 2 else values
+        )
+    listing = Listing.of(a, dims).permuted(sparse_order)
+    keeps_matrices = dims == a._sparse_dims and sparse_order[-2:] == [dims - 2, dims - 1]
+    listing = listing._replace(values=listing.values.permute(dense_order))
+    return listing.sparse(pattern.format if keeps_matrices else Format())
 
 
 @implements("permute")
-def permute(input: SparseTensor, *listed: Any, dims: Sequence[int] | None = None) -> Any:
-    if dims is None:
-        dims = listed[0] if len(listed) == 1 and isinstance(listed[0], Sequence) else listed
+def permute(input: SparseTensor, *order: Any, dims: Sequence[int] | None = None) -> SparseTensor:
+    dims = listed(order) if dims is None else dims
     if len(dims) != input.dim():
         raise OperandError(f"permute: {tuple(dims)} does not list the {input.dim()} dimensions of the tensor")
-    order, sparse_dims = wrap_dims("permute", dims, input.dim()), input.sparse_dim()
-    if max(order[:sparse_dims]) >= sparse_dims:
-        return NotImplemented
-    values = values_of(input)
-    if input.dense_dim() > 1:
-        values = values.permute(0, *(dim - sparse_dims + 1 for dim in order[sparse_dims:]))
-    return from_values(input._pattern.permuted(order[:sparse_dims]), values)
+    dims = wrap_dims("permute", dims, input.dim())
+    result = _permuted(input, dims)
+    if (source := before_broadcast(input)) is not input:
+        remember_source(result, _permuted(source, dims))
+    return result
 
 
 @implements("transpose", "swapdims", "swapaxes")
-def transpose(input: SparseTensor, dim0: int, dim1: int) -> Any:
-    order = list(range(input.dim()))
-    first, second = wrap_dim("transpose", dim0, len(order)), wrap_dim("transpose", dim1, len(order))
-    order[first], order[second] = second, first
-    return permute(input, order)
+def transpose(input: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
+    first, second = (wrap_dim("transpose", dim, max(input.dim(), 1)) for dim in (dim0, dim1))
+    return permute(input, [{first: second, second: first}.get(dim, dim) for dim in range(input.dim())])
 
 
 @implements("t")
-def t(input: SparseTensor) -> Any:
+def t(input: SparseTensor) -> SparseTensor:
     if input.dim() > 2:
         raise OperandError(f"t: needs a tensor of at most 2 dimensions, not {input.dim()}; use transpose()")
     return transpose(input, 0, -1)
 
 
 implements("T.__get__")(lambda a: permute(a, range(a.dim())[::-1]))
-implements("mT.__get__")(lambda a: transpose(a, -2, -1))
+implements("mT.__get__")(lambda a: transpose(a, -2, -1) if a.dim() else a)
 implements("H.__get__")(lambda a: a.t().conj())
 implements("mH.__get__", "adjoint")(lambda a: a.mT.conj())
+
+
+@implements("movedim", "moveaxis")
+def movedim(input: SparseTensor, source: Any, destination: Any) -> SparseTensor:
+    shape_only(input).movedim(source, destination)  # checks the arguments
+    rank = max(input.dim(), 1)
+    moved, places = (wrap_dims("movedim", listed([dims]), rank) for dims in (source, destination))
+    order = [dim for dim in range(rank) if dim not in moved]
+    for place, dim in sorted(zip(places, moved, strict=True)):
+        order.insert(place, dim)
+    return permute(input, order[: input.dim()])
+
+
+def _split_point(a: SparseTensor, shape: Sequence[int]) -> tuple[int, int]:
+    """How many dimensions are sparse before and after a reshape. As many as possible stay dense."""
+    for old in range(a._sparse_dims, a.dim()):
+        for new in range(min(old, 1), len(shape)):
+            if surely(math.prod(a.shape[old:]) == math.prod(shape[new:])) and not surely(a.numel() == 0):
+                return old, new
+    return a.dim(), len(shape)
+
+
+def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next(
+        (i for i, (m, n) in enumerate(zip(a, b, strict=False)) if not surely(m == n)), min(len(a), len(b))
+    )
+
+
+def reshaped(a: SparseTensor, shape: Sequence[int]) -> Tensor:
+    """A compressed layout stays only if its matrices do: other offsets could take rows x columns."""
+    if same_shape(a.shape, shape):
+        return from_values(a._pattern, values_of(a))
+    if not shape:
+        return to_dense(a).reshape(())
+    old, new = _split_point(a, shape)
+    pattern, sparse, dense = a._pattern, tuple(shape[:new]), shape[new:]
+    if old == a._sparse_dims:
+        is_compressed = pattern.layout != COO and same_shape(pattern.shape[-2:], sparse[-2:])
+        if same_shape(pattern.shape, sparse) or (is_compressed and not surely(a.numel() == 0)):
+            pattern = dataclasses.replace(pattern, shape=sparse, even=pattern.even or not pattern.batch_shape)
+            return from_values(pattern, values_of(a).reshape(pattern.nnz, *dense))
+    listing = Listing.of(a, old)
+    start = _common_length(listing.shape, sparse)
+    end = _common_length(listing.shape[start:][::-1], sparse[start:][::-1])
+    before, after = slice(start, old - end), sparse[start : new - end]
+    flat = (
+        ravel(listing.ids[before], listing.shape[before]) if listing.ids[before] else zero_ids(listing.values)
+    )
+    listing = listing.splice(start, old - end, after, unravel(flat, after))
+    return listing._replace(values=listing.values.reshape(listing.values.size(0), *dense)).tensor(Format())
+
+
+def _register_reshape(name: str) -> None:
+    @implements(name)
+    def rule(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values())):
+            return NotImplemented
+        shape = getattr(shape_only(input), name)(
+            *map(shape_only, args), **{k: shape_only(x) for k, x in kwargs.items()}
+        ).shape
+        return reshaped(input, shape) if isinstance(input, SparseTensor) else input.reshape(shape)
+
+
+for _name in "reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze".split():  # noqa: SIM905
+    _register_reshape(_name)
+
+
+def _moved_along(a: SparseTensor, dims: Sequence[int], move: Any) -> Tensor:
+    """A copy in which move(ids, size, i) gives the new ids in the i-th of `dims`."""
+    listing = Listing.of(a, max(dims, default=-1) + 1)
+    for i, dim in enumerate(dims):
+        size = listing.shape[dim]
+        listing = listing.splice(dim, dim + 1, [size], [move(listing.ids[dim], size, i)])
+    format = a._pattern.format if len(listing.shape) == a._sparse_dims else Format()
+    return listing._replace(values=listing.values.clone(), ordered=False).sparse(format)
+
+
+@implements("flip")
+def flip(input: SparseTensor, *chosen: Any, dims: Sequence[int] | None = None) -> Tensor:
+    dims = wrap_dims("flip", listed(chosen) if dims is None else dims, max(input.dim(), 1))
+    return _moved_along(input, dims[: input.dim()], lambda ids, size, _: size - 1 - ids)
+
+
+implements("flipud")(lambda input: flip(input, 0))
+implements("fliplr")(lambda input: flip(input, 1))
+
+
+@implements("roll")
+def roll(input: SparseTensor, shifts: Any, dims: Any = ()) -> Tensor:
+    shifts, dims = listed([shifts]), listed([() if dims is None else dims])
+    if not dims and len(shifts) == 1:
+        return input.flatten().roll(shifts, 0).reshape(input.shape)
+    if len(shifts) != len(dims):
+        raise OperandError(f"roll: there are {len(shifts)} shifts for {len(dims)} dimensions")
+    dims = [wrap_dim("roll", dim, input.dim()) for dim in dims]
+    return _moved_along(input, dims, lambda ids, size, i: (ids + shifts[i]) % torch.sym_max(size, 1))

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch import _sparse_parameters
+from sparse_dispatch._entries import zero_ids
 from sparse_dispatch._layout import COO, is_sparse
 from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._pattern import ravel
 from sparse_dispatch._table_gradient import concatenated, pending_of
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.updates import Terms
@@ -46,23 +48,22 @@ class Target:
         self.dense, gradient = _sparse_parameters.values_and_gradient(sparse, grad)
         if sparse is not p:  # native
             self._write_back.append(lambda: torch.autograd.graph.increment_version(p))
-            if sparse._pattern is not before:
+            shares_values = p.layout == COO or p.detach().values().data_ptr() == self.dense.data_ptr()
+            if sparse._pattern is not before or not shares_values:
                 self._write_back.append(lambda: p.resize_as_sparse_(new := unwrap_tensor(sparse)).copy_(new))
         self.sparse = sparse
         self._take_dense(gradient, by_row=False)
 
     def _take_entries(self, grad: SparseTensor, by_row: bool) -> None:
         """What the gradient stores counts as a row: one element, if all its dimensions are sparse."""
-        if by_row and grad.sparse_dim() > 1:
+        if by_row and grad._sparse_dims > 1:
             raise NotImplementedError(
-                f"RowwiseAdagrad: a gradient must store whole rows, not {grad.sparse_dim()} sparse dimensions"
+                f"RowwiseAdagrad: a gradient must store whole rows, not {grad._sparse_dims} sparse dimensions"
             )
         pattern, values = grad._pattern, _as_real(grad._stored)
         if pattern.layout == COO:
             pattern.checked()  # its indices may have been changed in place
-        ids, *others = pattern.coordinates()
-        for more, size in zip(others, pattern.shape[1:], strict=True):
-            ids = ids * size + more
+        ids = ravel(pattern.coordinates(), pattern.shape) if pattern.shape else zero_ids(values)
         self.terms = Terms(ids, None, None, values.reshape(len(ids), math.prod(values.shape[1:])))
 
     def _as_rows(self, x: Tensor) -> Tensor:

@@ -8,4 +8,13 @@ from sparse_dispatch.lowering.kernels.cpu.sparse_product import sampled_sparse_d
 from sparse_dispatch.lowering.kernels.cpu.take_lines import take_lines
 from sparse_dispatch.lowering.kernels.cpu.update_rows import update_rows
 
-__all__ = ["repeat_indices", "sampled_dot", "sampled_sparse_dot", "segment_argmax", "segment_reduce", "sparse_product", "take_lines", "update_rows"]
+__all__ = [
+    "repeat_indices",
+    "sampled_dot",
+    "sampled_sparse_dot",
+    "segment_argmax",
+    "segment_reduce",
+    "sparse_product",
+    "take_lines",
+    "update_rows",
+]

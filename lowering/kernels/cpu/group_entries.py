@@ -72,7 +72,10 @@ def group_entries(
         return None
     groups = int(work[-1][-1])
     if compressed_as:
-        indices = [ids.new_zeros(sizes[0] + 1, dtype=compressed_as), ids.new_empty(groups, dtype=compressed_as)]
+        indices = [
+            ids.new_zeros(sizes[0] + 1, dtype=compressed_as),
+            ids.new_empty(groups, dtype=compressed_as),
+        ]
     else:
         indices = [empty(len(sizes), groups)]
     if values is None:

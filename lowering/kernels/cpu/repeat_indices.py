@@ -22,5 +22,7 @@ def repeat_indices(
 ) -> None:
     if (kernel := _kernel(output.dtype)) is None:
         return reference.repeat_indices(sources, steps, sizes, output)
-    dims = array.array("q", [n for dim in zip(map(address_of, sources), steps, sizes, strict=True) for n in dim])
+    dims = array.array(
+        "q", [n for dim in zip(map(address_of, sources), steps, sizes, strict=True) for n in dim]
+    )
     kernel(dims.buffer_info()[0], output.data_ptr(), *output.shape, torch.get_num_threads())

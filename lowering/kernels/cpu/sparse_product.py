@@ -43,7 +43,9 @@ def _launch(kernel: Kernel, stage: int, tensors: Sequence[Tensor | None], rows: 
     assert values is not None
     threads = min(torch.get_num_threads(), 1 + len(values) // 256)
     sums = None if stage == _COUNT else values.new_zeros((threads, columns))
-    marks = values.new_zeros((threads, columns // 32 + 64 if stage == _MULTIPLY else columns), dtype=torch.int64)
+    marks = values.new_zeros(
+        (threads, columns // 32 + 64 if stage == _MULTIPLY else columns), dtype=torch.int64
+    )
     kernel(*map(address_of, (*tensors, sums, marks)), rows, columns, stage, threads)
 
 
@@ -65,5 +67,7 @@ def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:
     if (kernel := _kernel(index, index, p.values.dtype)) is None:
         return reference.sampled_sparse_dot(row, col, p, q)
     dots, order = p.values.new_empty(row.nnz), row.grouping.order
-    _launch(kernel, _SAMPLE, [*_operands([p, q], index), *_by_row(row, col, index), dots], row.size, p.col.size)
+    _launch(
+        kernel, _SAMPLE, [*_operands([p, q], index), *_by_row(row, col, index), dots], row.size, p.col.size
+    )
     return dots if order is None else torch.empty_like(dots).index_put_((order,), dots)

@@ -7,4 +7,13 @@ from sparse_dispatch.lowering.kernels.triton.segment_argmax import segment_argma
 from sparse_dispatch.lowering.kernels.triton.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.kernels.triton.update_rows import update_rows
 
-__all__ = ["repeat_indices", "sampled_dot", "sampled_sparse_dot", "segment_argmax", "segment_reduce", "sparse_product", "take_lines", "update_rows"]
+__all__ = [
+    "repeat_indices",
+    "sampled_dot",
+    "sampled_sparse_dot",
+    "segment_argmax",
+    "segment_reduce",
+    "sparse_product",
+    "take_lines",
+    "update_rows",
+]

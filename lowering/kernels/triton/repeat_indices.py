@@ -32,4 +32,6 @@ def repeat_indices(
     dims, total = output.new_empty(0).long().new_tensor(described), output.size(1)
     pointers = tuple(output if t is None else t for t in sources)
     programs = triton.cdiv(total, _POSITIONS)
-    launch(repeat_indices_kernel, output.device, programs, pointers, dims, output, total, POSITIONS=_POSITIONS)
+    launch(
+        repeat_indices_kernel, output.device, programs, pointers, dims, output, total, POSITIONS=_POSITIONS
+    )

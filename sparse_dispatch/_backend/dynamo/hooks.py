@@ -16,7 +16,6 @@ from sparse_dispatch._backend.dynamo import graphs, inputs, variables
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
 from sparse_dispatch._embeddings.table import Table
 from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import why_unsupported
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import is_traced
 
@@ -89,7 +88,6 @@ def install(backend: object) -> bool:
             type(value) in (torch.Tensor, torch.nn.Parameter, SparseTensor)
             and _compiles_with(self.tx, backend)
             and (isinstance(value, SparseTensor) or is_sparse(value))
-            and not why_unsupported(value)
         ):
             return inputs.input_variable(self, value)
         return original(self, value)

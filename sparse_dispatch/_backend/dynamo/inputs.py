@@ -17,7 +17,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from sparse_dispatch._backend.dynamo.variables import SparseVariable, result_variable
 from sparse_dispatch._backend.parts import assemble_input
 from sparse_dispatch._backend.signature import Signature, is_coalesced
-from sparse_dispatch._layout import NAMES
 from sparse_dispatch._tensor import SparseTensor
 
 
@@ -30,10 +29,6 @@ class SparseInput:
     nnz: Any
     coalesced: bool
     asked_if_coalesced: bool = False
-
-    @property
-    def layout(self) -> torch.layout:
-        return self.signature.layout
 
     @property
     def sparse_shape(self) -> list[Any]:
@@ -72,9 +67,9 @@ def _size(tx: Any, source: Any, size: int, dynamism: DimDynamic | None) -> Any:
     return variable.sym_num
 
 
-def _nnz(tx: Any, source: Any, nnz: int) -> Any:
+def _nnz(tx: Any, source: Any, value: Tensor, method: str) -> Any:
     """Never specialised on. Under dynamic=True not even on 0 and 1, so that code cannot branch on it."""
-    source = CallFunctionNoArgsSource(AttrSource(source, "_nnz"))
+    nnz, source = getattr(value, method)(), CallFunctionNoArgsSource(AttrSource(source, method))
     if torch._dynamo.config.assume_static_by_default:
         return _size(tx, source, nnz, DimDynamic.DYNAMIC)
     context = TracingContext.get()
@@ -104,14 +99,15 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
         for i, n in enumerate(value.shape)
     ]
     signature = Signature.of(value)
-    assert signature is not None  # the hook lets only supported tensors in
-    described = SparseInput(signature, shape, _nnz(tx, source, value._nnz()), is_coalesced(value))
+    assert signature is not None  # the hook lets only sparse tensors in
+    described = SparseInput(signature, shape, _nnz(tx, source, value, signature.counter), is_coalesced(value))
     builder.install_guards(GuardBuilder.TYPE_MATCH, functools.partial(_add_guard, described))
 
     values, *indices = described.make_parts()
     with tx.fake_mode, torch.enable_grad():
-        layout = NAMES[described.layout]
-        example = assemble_input(layout, described.sparse_shape, indices, described.ask_if_coalesced, values)
+        example = assemble_input(
+            *signature.form, described.sparse_shape, indices, described.ask_if_coalesced, values
+        )
         # Dynamo keeps the size inputs that this tensor's shape mentions.
         all_sizes: Any = values.new_empty((0, described.nnz, *shape))
     name = re.sub(r"\W+", "_", builder.name)

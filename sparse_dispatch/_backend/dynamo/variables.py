@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder
@@ -11,7 +12,6 @@ from torch._dynamo.variables import ConstantVariable, GetAttrVariable, TorchInGr
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import TensorVariable
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from sparse_dispatch._backend.dynamo.graphs import is_native
 from sparse_dispatch._fallback import collect_traced_fallbacks
@@ -26,10 +26,11 @@ def run_sparse_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
     with with_torch_function(), collect_traced_fallbacks() as node.meta["sparse_fallbacks"]:
         result = run()
     # Dynamo insists that each data-dependent size that a call makes can be read off its result.
-    tensors = [
-        x._stored if isinstance(x, SparseTensor) else x for x in leaves(result) if isinstance(x, Tensor)
+    tensors = [x for x in leaves(result) if isinstance(x, Tensor)]
+    tensors += [
+        t for x in tensors if isinstance(x, SparseTensor) for t in (x._stored, *x._pattern.index_parts)
     ]
-    visible = free_unbacked_symbols([t.shape for t in tensors])
+    visible = {size.node._expr for t in tensors for size in t.shape if isinstance(size, torch.SymInt)}
     pending = tx.output.shape_env.pending_fresh_unbacked_symbols
     pending[:] = [symbol for symbol in pending if symbol in visible or symbol in earlier]
     return result
@@ -83,7 +84,7 @@ class SparseVariable(TensorVariable):
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "_nnz":
             return self.call_method(tx, "_values", [], {}).call_method(
-                tx, "size", [ConstantVariable.create(0)], {}
+                tx, "size", [ConstantVariable.create(len(self._example._pattern.batch_shape))], {}
             )
         if name in ("is_coalesced", "sparse_dim", "dense_dim"):
             with with_torch_function():

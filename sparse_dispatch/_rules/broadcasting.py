@@ -1,0 +1,31 @@
+"""Broadcasting to a larger shape. Unlike that of a dense tensor, the result is a copy."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sparse_dispatch._broadcast import broadcast, target_shape
+from sparse_dispatch._checks import listed
+from sparse_dispatch._elementwise import result_shape
+from sparse_dispatch._registry import implements
+from sparse_dispatch._tensor import SparseTensor
+
+
+def _broadcast_to(
+    name: str, input: Tensor, *sizes: Any, size: Sequence[int] | None = None, implicit: bool = False
+) -> Tensor:
+    shape = target_shape(name, input.shape, listed(sizes) if size is None else size)
+    return broadcast(input, shape) if isinstance(input, SparseTensor) else input.expand(shape)
+
+
+implements("broadcast_to", "_sparse_broadcast_to")(functools.partial(_broadcast_to, "broadcast_to"))
+implements("expand")(functools.partial(_broadcast_to, "expand"))
+implements("expand_as")(lambda input, other: _broadcast_to("expand_as", input, other.shape))
+
+
+@implements("broadcast_tensors")
+def broadcast_tensors(*tensors: Any) -> tuple[Tensor, ...]:
+    shape = result_shape("broadcast_tensors", listed(tensors))
+    return tuple(_broadcast_to("broadcast_tensors", x, shape) for x in listed(tensors))

@@ -1,0 +1,243 @@
+"""Picking slices and entries. The result is a copy, and nothing can be assigned through an index."""
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._autograd import from_values, values_of
+from sparse_dispatch._broadcast import take_lines_of
+from sparse_dispatch._checks import broadcast_shape, differ, shape_only, wrap_dim
+from sparse_dispatch._entries import coalesced, to_dense
+from sparse_dispatch._layout import COO, Format
+from sparse_dispatch._listing import Listing
+from sparse_dispatch._pattern import Pattern, unravel
+from sparse_dispatch._registry import implements
+from sparse_dispatch._rules.shapes import reshaped
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
+from sparse_dispatch.lowering.primitives.group import match
+from sparse_dispatch.lowering.primitives.indices import chosen_ids, true_positions
+from sparse_dispatch.lowering.torch_internals import surely
+
+
+def _picks_lines(pattern: Pattern, dim: int) -> bool:
+    """Whether whole compressed lines move, so that the others need not be read."""
+    major = len(pattern.shape) - 2 + (pattern.compressed_dim or 0)
+    return pattern.layout != COO and (dim < len(pattern.batch_shape) or (dim == major and not pattern.block))
+
+
+def _lines(a: SparseTensor, dim: int, ids: Tensor) -> SparseTensor:
+    pattern, lines = a._pattern, ids
+    if pattern.batch_shape:
+        every = torch.arange(math.prod(pattern.lines), device=ids.device).view(pattern.lines)
+        lines = every.index_select(min(dim, every.dim() - 1), ids).flatten()
+    blocks = values_of(a).unflatten(0, (pattern.index_count, pattern.block_area))
+    offsets, plain, blocks = take_lines_of(pattern.offsets, pattern.plain_ids, blocks, lines)
+    shape = (*pattern.shape[:dim], ids.size(0), *pattern.shape[dim + 1 :])
+    even = pattern.even and dim < len(pattern.batch_shape)
+    picked = Pattern.compressed(pattern.layout, shape, offsets, plain, pattern.coalesced, pattern.block, even)
+    return from_values(picked, blocks.flatten(0, 1))
+
+
+def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) -> Tensor:
+    """Of a range that is known to fit."""
+    pattern = a._pattern
+    if dim >= a._sparse_dims:
+        key = (*[slice(None)] * (dim - a._sparse_dims + 1), slice(start, start + length * step, step))
+        return from_values(pattern, values_of(a)[key].clone())
+    if _picks_lines(pattern, dim):
+        return _lines(a, dim, torch.arange(length, device=a.device) * step + start)
+    listing = Listing.of(a)
+    ids = listing.ids[dim] - start
+    kept = (ids >= 0) & (ids < length * step)
+    if not surely(step == 1):
+        kept, ids = kept & (ids % step == 0), ids // step
+    return listing.splice(dim, dim + 1, [length], [ids]).where(kept).tensor(pattern.format)
+
+
+def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor]) -> Tensor:
+    """By integer tensors, as NumPy does: their shape replaces adjacent dimensions, and otherwise goes first."""
+    dims, pattern = list(indices), a._pattern
+    try:
+        shape: Any = functools.reduce(
+            functools.partial(broadcast_shape, name), (t.shape for t in indices.values()), ()
+        )
+    except OperandError as error:
+        raise IndexError(str(error)) from None
+    ids = [
+        chosen_ids(t.to(a.device).expand(shape).flatten(), a.size(dim), dim, name)
+        for dim, t in indices.items()
+    ]
+    place = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    if place >= a._sparse_dims and dims[0] >= a._sparse_dims > 0:
+        key = (*[slice(None)] * (place - a._sparse_dims + 1), *(t.view(shape) for t in ids))
+        return from_values(pattern, values_of(a)[key])
+    if len(dims) == 1 and _picks_lines(pattern, place):
+        return reshaped(_lines(a, place, ids[0]), (*a.shape[:place], *shape, *a.shape[place + 1 :]))
+    listing = Listing.of(a, dims[-1] + 1)
+    picks, entries = match(ids, [listing.ids[dim] for dim in dims], [a.size(dim) for dim in dims])
+    others = [dim for dim in range(len(listing.shape)) if dim not in dims]
+    result = listing.take(entries, listing.ordered and place == 0)
+    result = result._replace(
+        shape=tuple(result.shape[d] for d in others), ids=tuple(result.ids[d] for d in others)
+    )
+    keeps_matrices = len(listing.shape) == a._sparse_dims and (
+        dims[-1] < len(pattern.batch_shape) or len(dims) == len(shape) == 1
+    )
+    picked = result.splice(place, place, shape, unravel(picks, shape)).tensor(
+        pattern.format if keeps_matrices else Format()
+    )
+    # Single elements were asked for, so there is about one stored for each.
+    return to_dense(picked) if len(dims) > 1 and not others and isinstance(picked, SparseTensor) else picked
+
+
+def _require_integers(name: str, index: Tensor) -> None:
+    if index.dtype not in (torch.int32, torch.int64):
+        raise IndexError(f"{name}: an index must be int32, int64 or bool, not {index.dtype}")
+
+
+@implements("index_select")
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    _require_integers("index_select", index)
+    if index.dim() > 1:
+        raise IndexError(f"index_select: the index must be 1-D, not {index.dim()}-D")
+    index = index.to_dense().flatten()
+    if not (isinstance(input, SparseTensor) and input.dim()):
+        return input.to_dense().index_select(dim, index)
+    dim = wrap_dim("index_select", dim, input.dim())
+    # Unlike indexing, it does not count from the end.
+    return _gathered(
+        "index_select", input, {dim: chosen_ids(index, input.size(dim), dim, "index_select", False)}
+    )
+
+
+@implements("narrow", "narrow_copy")
+def narrow(input: SparseTensor, dim: int, start: Any, length: int) -> Tensor:
+    dim, start = wrap_dim("narrow", dim, input.dim()), start.item() if isinstance(start, Tensor) else start
+    size = input.size(dim)
+    first = start + size if surely(start < 0) else start
+    if surely(first < 0) or surely(length < 0) or surely(first + length > size):
+        raise IndexRangeError(
+            f"narrow: {length} elements from {start} do not fit dimension {dim}, of size {size}"
+        )
+    return sliced(input, dim, first, length)
+
+
+@implements("select")
+def select(input: SparseTensor, dim: int, index: int) -> Tensor:
+    dim = wrap_dim("select", dim, input.dim())
+    size = input.size(dim)
+    if not -size <= index < size:
+        raise IndexRangeError(f"select: index {index} is out of range for dimension {dim}, of size {size}")
+    one: Any = sliced(input, dim, index + size if index < 0 else index, 1)
+    if dim >= input._sparse_dims:
+        return from_values(one._pattern, values_of(one).squeeze(dim - input._sparse_dims + 1))
+    if dim < len(one._pattern.batch_shape):
+        shape = (*one._pattern.shape[:dim], *one._pattern.shape[dim + 1 :])
+        return from_values(dataclasses.replace(one._pattern, shape=shape), values_of(one))
+    return Listing.of(one).splice(dim, dim + 1, (), ()).tensor(Format())
+
+
+@implements("nonzero", "argwhere")
+def nonzero(input: SparseTensor, *, as_tuple: bool = False) -> Any:
+    if not input._sparse_dims:
+        return to_dense(input).nonzero(as_tuple=as_tuple)
+    a = coalesced(input.detach().to_sparse_coo())  # type: ignore[arg-type]
+    entries, *inside = true_positions(a._stored != 0).unbind()
+    ids = (*(t[entries] for t in a._pattern.coordinates()), *inside)
+    return ids if as_tuple else torch.stack(ids, 1)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+
+
+def _normalised(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice | Tensor | torch.SymInt):
+        return item
+    if isinstance(item, int) and not isinstance(item, bool):
+        return item
+    if isinstance(item, list | tuple | range) and not len(item):
+        return torch.empty(0, dtype=torch.int64)
+    try:
+        index = torch.as_tensor(item)
+    except (TypeError, ValueError, RuntimeError):
+        raise IndexError(f"index: a {type(item).__name__} cannot index a tensor") from None
+    return operator.index(item) if index.dim() == 0 and index.dtype != torch.bool else index
+
+
+def _spelled_out(key: Any, rank: int) -> list[Any]:
+    """Without an ellipsis."""
+    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used = sum(item.dim() if _is_mask(item) else 1 for item in items if item is not None and item is not ...)
+    dots = [i for i, item in enumerate(items) if item is ...]
+    if used > rank or len(dots) > 1:
+        raise IndexError(f"index: too many indices for a tensor with {rank} dimensions")
+    for i in dots:
+        items[i : i + 1] = [slice(None)] * (rank - used)
+    return items
+
+
+def _slice(x: Any, dim: int, item: slice) -> Any:
+    if item.start is item.stop is item.step is None:
+        return x
+    key = (*[slice(None)] * dim, item)
+    if not isinstance(x, SparseTensor):
+        return x[key]
+    size, length = x.size(dim), shape_only(x)[key].size(dim)
+    start = size - shape_only(x)[(*key[:-1], slice(item.start, None))].size(dim)
+    return sliced(x, dim, start, length, 1 if item.step is None else item.step + 0)
+
+
+@implements("__getitem__")
+def getitem(input: Tensor, key: Any) -> Tensor:
+    x: Any = input
+    dim, indices = 0, dict[int, Tensor]()
+    for item in _spelled_out(key, input.dim()):
+        if item is None:
+            x, dim = x.unsqueeze(dim), dim + 1
+        elif isinstance(item, slice):
+            x, dim = _slice(x, dim, item), dim + 1
+        elif not isinstance(item, Tensor):
+            x = x.select(dim, item)
+        elif _is_mask(item):
+            x, item = (x, item) if item.dim() else (x.unsqueeze(dim), item.reshape(1))
+            if any(map(differ, item.shape, x.shape[dim:])):
+                raise IndexError(
+                    f"index: a mask of shape {tuple(item.shape)} does not fit a tensor of shape "
+                    f"{tuple(x.shape)} from dimension {dim}"
+                )
+            where = (
+                nonzero(item, as_tuple=True)
+                if isinstance(item, SparseTensor)
+                else true_positions(item).unbind()
+            )
+            indices |= dict(enumerate(where, dim))
+            dim += item.dim()
+        else:
+            _require_integers("index", item)
+            if item.dim():
+                indices[dim], dim = item.to_dense(), dim + 1
+            else:
+                x = x.index_select(
+                    dim, chosen_ids(item.to_dense().view(1), x.size(dim), dim, "index")
+                ).select(dim, 0)
+    if not indices:
+        return from_values(x._pattern, values_of(x)) if x is input and isinstance(x, SparseTensor) else x  # type: ignore[no-any-return]
+    if isinstance(x, SparseTensor):
+        return _gathered("index", x, indices)
+    picked: Tensor = x[tuple(indices.get(dim, slice(None)) for dim in range(max(indices) + 1))]
+    return picked
+
+
+@implements("masked_select")
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise OperandError(f"masked_select: the mask must be bool, not {mask.dtype}")
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask].to_dense()
