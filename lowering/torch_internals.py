@@ -1,6 +1,8 @@
 """Every use of a private torch API in eager code. The compiler's internals are in `_backend/dynamo/`."""
 
 import contextlib
+import inspect
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -100,6 +102,22 @@ def intercept_transforms(**replacements: Callable[..., Any]) -> None:
 
     for name, replacement in replacements.items():
         setattr(*points[name], intercepted(getattr(*points[name]), replacement))
+
+
+def _forward(*args: Any, _replacement: Any, _stock: Any, _name: str, **kwargs: Any) -> Any:
+    return _replacement(_stock, _name, *args, **kwargs)
+
+
+def intercept_in_place(function: Any, replacement: Callable[..., Any]) -> None:
+    """Swaps a Python function's code, so that references taken earlier lead to `replacement` too.
+
+    That gets the stock function, its name, and then its arguments.
+    """
+    stock = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    stock.__kwdefaults__ = function.__kwdefaults__
+    function.__signature__ = inspect.signature(function)
+    function.__code__, function.__defaults__ = _forward.__code__, None
+    function.__kwdefaults__ = {"_replacement": replacement, "_stock": stock, "_name": function.__name__}
 
 
 def never_compiled(function: F) -> F:

@@ -94,7 +94,7 @@ def _for_each(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: 
     return args[0] if name.endswith("_") else results
 
 
-def _by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = list(map(_wrapped, args))
     if name in _ACTING_ON_SELF:
         operands[0] = args[0]
@@ -135,7 +135,7 @@ def _handler(func: Callable[..., Any]) -> Handler:
     name = _name_of(func)
     if name not in RULES and (name in _METADATA or name.endswith(("__get__", "__set__", "__delete__"))):
         return _on_wrapper
-    return functools.partial(_for_each if name.startswith("_foreach_") else _by_rule, name)
+    return functools.partial(_for_each if name.startswith("_foreach_") else by_rule, name)
 
 
 def call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -149,4 +149,4 @@ def call_below_autograd(func: Callable[..., Any], args: Sequence[Any], kwargs: d
     with torch.no_grad(), with_torch_function():
         if rule := RULES_BELOW_AUTOGRAD.get(name):
             return rule(*args, **kwargs)
-        return _by_rule(name, func, args, kwargs)
+        return by_rule(name, func, args, kwargs)

@@ -123,6 +123,11 @@ class SparseTensor(Tensor):
     ) -> Any:
         return _dispatch().call_below_autograd(func, args, kwargs or {})
 
+    @never_compiled
+    def _by_rule(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """For a function that does not call `__torch_function__`."""
+        return _dispatch().by_rule(name, None, (self, *args), kwargs)
+
     def _leaving_graph_as(self, native: bool) -> "SparseTensor":
         """What `wrap` and `unwrap` are traced as. The backend reads `native` from the graph."""
         return self

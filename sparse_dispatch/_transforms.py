@@ -17,7 +17,6 @@ from sparse_dispatch._entries import coalesced, sample
 from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering import torch_internals
 from sparse_dispatch.lowering.torch_internals import flatten, leaves, spread_over, unflatten
 
 Function = Callable[..., Any]
@@ -68,7 +67,7 @@ class _Crossing:
         return tuple(map(self.gradients, grads, range(len(self.args)) if argnums is None else argnums))
 
 
-def _grad(stock: Function, func: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+def grad(stock: Function, func: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
     bound = {key: x for key, x in kwargs.items() if _holds_sparse(x)}  # keywords get no gradient
     crossing = _Crossing(functools.partial(func, **bound) if bound else func, args)
     others = {key: x for key, x in kwargs.items() if key not in bound}
@@ -76,7 +75,7 @@ def _grad(stock: Function, func: Function, argnums: Any, has_aux: bool, args: An
     return crossing.gradients(grads, argnums), _together(value, crossing.outputs)
 
 
-def _vjp(stock: Function, func: Function, *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
+def vjp(stock: Function, func: Function, *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
     crossing = _Crossing(func, primals)
     output, pull_back, *aux = stock(crossing.func, *crossing.args, argnums=argnums, has_aux=has_aux)
     patterns = crossing.outputs[: len(leaves(output))]
@@ -103,7 +102,7 @@ def _batch_of(pattern: Pattern, values: Tensor) -> Tensor:
     return from_values(batched, values.flatten(0, 1))
 
 
-def _vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, *rest: Any, **kwargs: Any) -> Any:
+def vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, *rest: Any, **kwargs: Any) -> Any:
     options, args = rest[:2], rest[2:]
     flat, spec = flatten(args)
     dims = spread_over(in_dims, spec) if _holds_sparse(args) else None
@@ -141,9 +140,3 @@ def _out_dims(out_dims: Any, spec: Any) -> list[Any]:
     if dims is None:
         raise ValueError(f"vmap: out_dims {out_dims} does not fit the results")
     return dims
-
-
-@functools.cache
-def install() -> None:
-    """Called when a tensor is first wrapped, so that other programs never see these."""
-    torch_internals.intercept_transforms(grad=_grad, vjp=_vjp, vmap=_vmap)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from sparse_dispatch import _transforms
+from sparse_dispatch import _interception
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._modules import unwrap_module, wrap_module
 from sparse_dispatch._native import unwrap_tensor, wrap_tensor
@@ -32,9 +32,9 @@ def wrap(x: Any) -> Any:
     if isinstance(x, Tensor):
         if torch.compiler.is_dynamo_compiling() and is_sparse(x):
             return x._leaving_graph_as(native=False)  # type: ignore[attr-defined]
-        _transforms.install()
+        _interception.install()
         return wrap_tensor(x)
-    _transforms.install()
+    _interception.install()
     if isinstance(x, nn.Module):
         return wrap_module(x)
     scipy = sys.modules.get("scipy.sparse")

@@ -13,12 +13,16 @@ import torch
 import sparse_dispatch as sd
 
 COO, CSR, CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
+BSR, BSC = torch.sparse_bsr, torch.sparse_bsc
+LAYOUTS = (COO, CSR, CSC, BSR, BSC)
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+TOLERANCE |= {dtype.to_complex(): TOLERANCE[dtype] for dtype in FLOATS[:2]}
 
 # "messy" kinds are unsorted and hold duplicates and a stored zero.
 KINDS = ("coo", "csr", "csc", "messy_coo", "messy_csr")
 every_kind = pytest.mark.parametrize("kind", KINDS)
+every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: str(layout)[-3:])
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
@@ -41,23 +45,57 @@ def sparse(*shape, kind="coo", density=0.4, dtype=torch.float32, device="cpu"):
     return torch.sparse_csr_tensor(offsets, positions[1, order], values[order], shape, device=device)
 
 
-def _scattered(t, transform):
-    t = t.detach()
-    if t.layout == COO:
-        ids, values = tuple(t._indices()), t._values()
-    elif t.layout == CSR:
-        ids, values = (torch.repeat_interleave(t.crow_indices().diff()), t.col_indices()), t.values()
-    else:
-        ids, values = (t.row_indices(), torch.repeat_interleave(t.ccol_indices().diff())), t.values()
-    zeros = torch.zeros(t.shape, dtype=torch.float64)
-    return zeros.index_put(
-        tuple(i.cpu().long() for i in ids), transform(values.cpu().double()), accumulate=True
+def in_layout(a, layout):
+    """A wrapped tensor. Blocks get the least side above 1 that divides each dimension."""
+    a = sd.wrap(a)
+    if layout not in (BSR, BSC):
+        return a.to_sparse(layout=layout)
+    matrix = a.shape[: a.dim() - a.dense_dim()][-2:]
+    return a.to_sparse(
+        layout=layout, blocksize=[next((n for n in range(2, size) if size % n == 0), 1) for size in matrix]
     )
+
+
+def _entries(t):
+    """From the arrays that the public accessors give."""
+    if t.layout == COO:
+        return list(t._indices().cpu()), t._values().cpu()
+    by_row = t.layout in (CSR, BSR)
+    offsets, plain = (t.crow_indices(), t.col_indices()) if by_row else (t.ccol_indices(), t.row_indices())
+    offsets, plain, values, batch_dims = (
+        offsets.cpu(),
+        plain.cpu().long(),
+        t.values().cpu(),
+        offsets.dim() - 1,
+    )
+    *batch, entry = torch.ones(plain.shape).nonzero().unbind(1)
+    line = (offsets[tuple(batch)][..., 1:] <= entry[:, None]).sum(1)
+    row, col = (line, plain.flatten()) if by_row else (plain.flatten(), line)
+    values = values.flatten(0, batch_dims)
+    if t.layout in (CSR, CSC):
+        return [*batch, row, col], values
+    k, i, j = torch.ones(values.shape[:3]).nonzero().unbind(1)
+    return [
+        *(ids[k] for ids in batch),
+        row[k] * values.size(1) + i,
+        col[k] * values.size(2) + j,
+    ], values.flatten(0, 2)
+
+
+def widened(t):
+    return t.to(torch.complex128 if t.is_complex() else torch.float64)
+
+
+def _scattered(t, transform):
+    ids, values = _entries(t.detach())
+    values = transform(widened(values))
+    total = values.new_zeros(t.shape).index_put(tuple(ids), values, accumulate=True) if ids else values.sum(0)
+    return total.clamp_max(1) if t.dtype == torch.bool else total
 
 
 def dense64(t):
     """Uses neither this package's to_dense nor that of torch.sparse."""
-    return _scattered(t, lambda v: v) if sd.is_sparse(t) else t.detach().cpu().double().clone()
+    return _scattered(t, lambda v: v) if sd.is_sparse(t) else widened(t.detach().cpu()).clone()
 
 
 def stored_mask(t):
@@ -84,9 +122,9 @@ def agree(function, *operands, oracle=None, wrap=sd.wrap, sparse_result=None, gr
         close(result, expected)
         if not grad:
             return result
-        weight = torch.randn(expected.shape).to(result.dtype)
+        weight = torch.randn(expected.shape, dtype=expected.dtype).to(result.dtype)
         sd.wrap(result).to_dense().backward(weight.to(result.device))
-    expected.backward(weight.double())
+    expected.backward(widened(weight))
     for operand, leaf, twin in zip(operands, leaves, twins, strict=True):
         assert leaf.grad.layout == operand.layout
         mask = stored_mask(operand) if sd.is_sparse(operand) else torch.tensor(True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from sparse_dispatch import _interception
 from sparse_dispatch._backend import boundary, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks, inductor
 from sparse_dispatch.lowering.kernels.build import has_compiler
@@ -35,4 +36,5 @@ class _Backend:
 
 
 backend = _Backend()
+_interception.install()
 hooks_fit = hooks.install(backend)

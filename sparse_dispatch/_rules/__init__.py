@@ -12,6 +12,7 @@ from sparse_dispatch._rules import (  # noqa: F401
     extremes,
     indexing,
     joining,
+    masked,
     masking,
     norms,
     pointwise,

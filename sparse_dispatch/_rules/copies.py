@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
+from sparse_dispatch._entries import coalesced
 from sparse_dispatch._inplace import overwrite
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
@@ -111,6 +112,21 @@ def zeros_like(
         input = input.detach().to_sparse(layout=layout)  # type: ignore[assignment]
     values = torch.zeros_like(input._stored, **options)
     return from_values(input._pattern.to(values.device), values).requires_grad_(requires_grad)
+
+
+def _register_random(name: str) -> None:
+    @implements(name)
+    def random_like(
+        input: SparseTensor, *, memory_format: Any = None, requires_grad: bool = False, **options: Any
+    ) -> Tensor:
+        """On the pattern, as for a native tensor."""
+        a = coalesced(detach(input))
+        values = getattr(torch, name)(a._stored, **options)
+        return from_values(a._pattern.to(values.device), values).requires_grad_(requires_grad)
+
+
+_register_random("rand_like")
+_register_random("randn_like")
 
 
 def _register_dense_factory(name: str) -> None:

@@ -99,15 +99,18 @@ _register_quantifier("any", lambda counts, size: counts > 0)
 _register_quantifier("all", lambda counts, size: counts == size)
 
 
+def product(slices: Slices, dtype: torch.dtype | None) -> Tensor:
+    dtype = dtype or (slices.values.dtype if is_inexact(slices.values.dtype) else torch.int64)
+    is_full, values = slices.absent() == 0, slices.values.to(dtype).to(accumulation_dtype(dtype))
+    products = slices.scattered(torch.where(slices.each(is_full), values, values.new_ones(())), "prod", 1)
+    products = products if surely(slices.copies == 1) else products**slices.copies
+    return products.masked_fill(~is_full, 0).to(dtype)
+
+
 @reduction(torch.prod, "prod")
 def prod(input: SparseTensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    dtype = dtype or (input.dtype if is_inexact(input.dtype) else torch.int64)
     slices = Slices(input, reduced_dims("prod", input, dim), keepdim)
-    is_full = slices.absent() == 0
-    values = slices.values.to(dtype).to(accumulation_dtype(dtype))
-    products = slices.scattered(torch.where(slices.each(is_full), values, values.new_ones(())), "prod")
-    products = products if surely(slices.copies == 1) else products**slices.copies
-    return slices.tensor(products.masked_fill(~is_full, 0).to(dtype))
+    return slices.tensor(product(slices, dtype))
 
 
 def squared_magnitude(x: Tensor) -> Tensor:

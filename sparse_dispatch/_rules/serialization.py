@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch import _transforms
 from sparse_dispatch._autograd import from_values
 from sparse_dispatch._layout import NAMES
 from sparse_dispatch._native import unwrap_tensor
@@ -26,14 +25,15 @@ def _load(version: int, saved: Any) -> Tensor:
         raise ValueError(
             f"this sparse tensor was saved in format {version}; upgrade sparse_dispatch to load it"
         )
+    from sparse_dispatch._wrap import wrap  # which imports the rules
+
     block, values = saved["block"] and Block(*saved["block"]), saved["values"]
     pattern = Pattern.from_parts(
         saved["layout"], saved["shape"], saved["indices"], saved["coalesced"], block
     ).checked()
     if values.shape[:1] != (pattern.nnz,) or values.device != pattern.device:
         raise PatternError(f"load: values of shape {tuple(values.shape)} do not fit {pattern.nnz} entries")
-    _transforms.install()
-    a = from_values(pattern, values)
+    a = wrap(from_values(pattern, values))
     if saved["is_parameter"]:
         return torch.nn.Parameter(a, saved["requires_grad"])
     return a.requires_grad_(saved["requires_grad"])

@@ -72,7 +72,7 @@ class SparseVariable(TensorVariable):
         return ConstantVariable.create(self._example._pattern.layout == CSR)
 
     def var_getattr(self, tx: Any, name: str) -> Any:
-        if name == "_leaving_graph_as":
+        if name in ("_leaving_graph_as", "_by_rule"):
             return GetAttrVariable(self, name)
         # Dynamo would compute these from the input again, with stock operators.
         if name == "data":
