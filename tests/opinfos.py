@@ -108,17 +108,13 @@ def _compare(op, results, narrow, wide, absent):
         close(result, expected)
 
 
-def _total(results, weights):
-    return sum((y.to_dense()[finite] * w).real.sum() for y, (finite, w) in zip(results, weights, strict=True))
-
-
 def _check_gradients(op, spec, dense, chosen, layout):
     inputs = [i for i, x in enumerate(dense) if _is_inexact(x)]
     twins = [x.clone().requires_grad_() if i in inputs else x for i, x in enumerate(dense)]
     expected = _results(op, spec, twins)
     outputs = [i for i, y in enumerate(expected) if _is_inexact(y) and y.requires_grad]
     finite = [dense64(expected[i]).isfinite() for i in outputs]
-    if not outputs:
+    if not any(kept.any() for kept in finite):
         return
 
     def finite_part(operands):

@@ -9,7 +9,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 from support import COO, LAYOUTS
 
-ON_VECTORS_ONLY = {"dot", "vdot", "outer"}
+ON_VECTORS_ONLY = {"dot", "vdot", "outer", "item"}
 
 
 def cases(op, dtypes):

@@ -72,7 +72,12 @@ def _gives_zero(function: Callable[..., Tensor], keywords: tuple[str, ...], *ope
     """A dtype stands for a zero of that type."""
     with outside_every_mode():
         zeros = [torch.zeros(1, dtype=x, device="cpu") if isinstance(x, torch.dtype) else x for x in operands]
-        return not _by_position(function, keywords)(*zeros).any()
+        try:
+            return not _by_position(function, keywords)(*zeros).any()
+        except RuntimeError as error:
+            if "ZeroDivisionError" in str(error):  # the divisor may well store every entry
+                return False
+            raise
 
 
 def _stand_in(x: Any) -> Any:
