@@ -103,7 +103,7 @@ class Steps:
         return lambda x, y: torch.cat([x, y], self.dim), self._operand(shape)
 
     def stack(self):
-        return lambda x, y: torch.stack([y, x], self.dim).flatten(0, self.rank > 3), self._operand(self.shape)
+        return lambda x, y: torch.stack([y, x], self.dim).flatten(0, int(self.rank > 3)), self._operand(self.shape)
 
     def move(self):
         return (self.chance.choice([lambda x: x.flip(self.dims), lambda x: x.roll(2, self.dim), lambda x: x.chunk(2, self.dim)[-1]]),)

@@ -7,9 +7,15 @@ from sparse_dispatch._rules import pointwise
 from support import agree, close, dense64, every_float, every_kind, sparse
 
 
-@pytest.mark.parametrize(
-    "name", (pointwise.LINEAR + pointwise.ZERO_PRESERVING + pointwise.DENSE_BY_NATURE).split()
-)
+def takes_one_float(name):
+    try:
+        pointwise._dense_function(name)(torch.ones(1))
+    except (TypeError, RuntimeError):
+        return name == "imag"
+    return True
+
+
+@pytest.mark.parametrize("name", list(filter(takes_one_float, (pointwise.LINEAR + pointwise.POINTWISE).split())))
 def test_table_row(name):
     function = pointwise._dense_function(name)
     a = sparse(5, 6, kind="messy_coo", dtype=torch.float64) * 0.2
