@@ -23,7 +23,7 @@ from sparse_dispatch.lowering.torch_internals import (
 # These read or set what the wrapper itself holds: its shape, dtype, device and place in autograd.
 _METADATA = frozenset(
     """
-    __dir__ __format__ __hash__ __len__ _has_compatible_shallow_copy_type _is_view backward data_ptr dim
+    __dir__ __hash__ __len__ _has_compatible_shallow_copy_type _is_view backward data_ptr dim
     element_size get_device grad has_names is_complex is_conj is_contiguous is_floating_point is_inference
     is_neg is_same_size is_signed numel register_hook register_post_accumulate_grad_hook requires_grad_
     retain_grad size storage_offset stride untyped_storage

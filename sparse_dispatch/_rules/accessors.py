@@ -102,6 +102,9 @@ for _name in ("item", "is_nonzero", "__bool__", "__int__", "__float__", "__compl
     _register_number(_name)
 
 
+implements("__format__")(lambda a, spec: format(describe(a) if a.dim() else a.item(), spec))
+
+
 @implements("__repr__")
 def describe(a: SparseTensor, **_: Any) -> str:
     pattern = a._pattern

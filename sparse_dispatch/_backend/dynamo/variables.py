@@ -20,16 +20,17 @@ from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import leaves, with_torch_function
 
 
+def _plain_parts(x: Tensor) -> tuple[Tensor, ...]:
+    return (x._stored, *x._pattern.index_parts) if isinstance(x, SparseTensor) else (x,)
+
+
 def run_sparse_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
     pending = tx.output.shape_env.pending_fresh_unbacked_symbols
     earlier = list(pending)
     with with_torch_function(), collect_traced_fallbacks() as node.meta["sparse_fallbacks"]:
         result = run()
     # Dynamo insists that each data-dependent size that a call makes can be read off its result.
-    tensors = [x for x in leaves(result) if isinstance(x, Tensor)]
-    tensors += [
-        t for x in tensors if isinstance(x, SparseTensor) for t in (x._stored, *x._pattern.index_parts)
-    ]
+    tensors = [t for x in leaves(result) if isinstance(x, Tensor) for t in _plain_parts(x)]
     visible = {size.node._expr for t in tensors for size in t.shape if isinstance(size, torch.SymInt)}
     pending = tx.output.shape_env.pending_fresh_unbacked_symbols
     pending[:] = [symbol for symbol in pending if symbol in visible or symbol in earlier]
