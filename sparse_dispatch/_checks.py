@@ -54,7 +54,7 @@ def shape_only(x: Any) -> Any:
 def wrap_dim(name: str, dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
         raise IndexError(f"{name}: dimension {dim} is out of range for a tensor with {rank} dimensions")
-    return dim % rank
+    return int(dim) % rank  # a graph is traced for one dimension, even under dynamic=True
 
 
 def wrap_dims(name: str, dims: Sequence[int], rank: int) -> list[int]:

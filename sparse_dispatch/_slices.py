@@ -21,7 +21,7 @@ Dims = int | Sequence[int] | None
 
 
 def reduced_dims(name: str, a: Tensor, dim: Dims) -> list[int]:
-    listed = [dim] if isinstance(dim, int) else dim
+    listed = dim if dim is None or isinstance(dim, Sequence) else [dim]
     return sorted(wrap_dims(name, listed, a.dim())) if listed else list(range(a.dim()))
 
 

@@ -76,7 +76,7 @@ def einsum(equation: str, *operands: Any) -> Any:
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2, dims_other: Any = None) -> Tensor:
     dims = dims.tolist() if isinstance(dims, Tensor) else dims if dims_other is None else (dims, dims_other)
     dims = dims[0] if isinstance(dims, list) and len(dims) == 1 else dims
-    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left, right = dims if isinstance(dims, Sequence) else (range(-dims, 0), range(dims))
     left, right = wrap_dims("tensordot", left, a.dim()), wrap_dims("tensordot", right, b.dim())
     if len(left) != len(right):
         raise OperandError(f"tensordot: cannot pair {len(left)} dimensions with {len(right)}")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._checks import wrap_dims
+from sparse_dispatch._checks import listed, wrap_dims
 from sparse_dispatch._elementwise import on_union
 from sparse_dispatch._registry import implements
 from sparse_dispatch._rules.extremes import extreme
@@ -67,7 +67,7 @@ def matrix_norm(
 def linalg_norm(
     A: SparseTensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    dims = [dim] if isinstance(dim, int) else list(range(A.dim()) if dim is None else dim)
+    dims = range(A.dim()) if dim is None else listed([dim])
     if len(dims) > 2 and not (ord is None and dim is None):
         raise OperandError(f"norm: needs one or two dimensions, not {len(dims)}")
     if ord is not None and (len(dims) == 2 or isinstance(ord, str)):

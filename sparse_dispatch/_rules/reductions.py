@@ -1,7 +1,7 @@
 """Sums, counts and moments. Absent entries count as zeros; `Slices` says which results are sparse."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ def _register_quantifier(name: str, holds: Callable[[Tensor, int], Tensor]) -> N
     @reduction(getattr(torch, name), name)
     def rule(input: SparseTensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
         dtype = torch.uint8 if input.dtype == torch.uint8 else torch.bool
-        if dim is not None and not isinstance(dim, int) and not dim:  # unlike in a sum, that means none
+        if isinstance(dim, Sequence) and not dim:  # unlike in a sum, that means none
             return (input != 0).to(dtype)
         slices, counts = _nonzeros(name, input, dim, keepdim)
         return slices.tensor(holds(counts, slices.size).to(dtype))
