@@ -42,13 +42,19 @@ def _flatten_outputs(graph: Graph) -> list[_Output | None]:
     return forms
 
 
+def _carrying(shape: Sequence[int], like: Tensor) -> Tensor:
+    return like.new_empty((0, *shape))
+
+
 def _flatten_input(graph: Graph, placeholder: Node, body: Node) -> list[Tensor]:
     """Replaces the placeholder by those of its values and indices, and returns their examples."""
     described = sparse_input(placeholder)
     examples = described.make_parts()
+    if described.has_dynamic_shape:  # Dynamo drops the input of a size that it can derive from others
+        examples.append(_carrying(described.sparse_shape, examples[0]))
     with graph.inserting_before(placeholder):
         values, *indices = (graphs.add_part(placeholder, i, x) for i, x in enumerate(examples))
-    shape = [graphs.node_for_size(graph, size) for size in described.sparse_shape]
+    shape = indices.pop() if described.has_dynamic_shape else described.sparse_shape
     arguments = (*described.signature.form, shape, indices, described.relies_on_coalesced, values)
     with graph.inserting_before(body):
         assembled = graph.call_function(assemble_input, arguments)
@@ -60,7 +66,7 @@ def _flatten_input(graph: Graph, placeholder: Node, body: Node) -> list[Tensor]:
 
 def _adapt(
     compiled: Compiled,
-    sparse_inputs: Sequence[int],
+    sparse_inputs: dict[int, bool],
     outputs: Sequence[_Output | None],
     fallbacks: set[Fallback],
 ) -> Compiled:
@@ -68,13 +74,14 @@ def _adapt(
         for fallback in fallbacks:
             announce(fallback)
         flat, copies = list(inputs), []
-        for position in reversed(sparse_inputs):
+        for position, has_dynamic_shape in reversed(sparse_inputs.items()):
             a: Any = wrap_tensor(inputs[position])
             values = values_of(a)
             if not values.is_contiguous():
                 values = values.contiguous()
                 copies.append((a._stored, values, version_of(values)))
-            flat[position : position + 1] = values, *(t.contiguous() for t in a._pattern.index_parts)
+            shape = [_carrying(a._pattern.shape, values)] if has_dynamic_shape else []
+            flat[position : position + 1] = values, *(t.contiguous() for t in a._pattern.index_parts), *shape
         results = compiled(*flat)
         for original, copy, version in copies:
             if version is None or version != version_of(copy):
@@ -105,13 +112,13 @@ def flatten(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Call
     outputs = _flatten_outputs(graph)
     placeholders = graph.find_nodes(op="placeholder")
     body = next(node for node in graph.nodes if node.op != "placeholder")
-    flat_inputs, sparse_inputs = [], []
+    flat_inputs, sparse_inputs = [], {}
     for position, (placeholder, example) in enumerate(zip(placeholders, inputs, strict=True)):
         if graphs.sparse_example(placeholder) is None:
             flat_inputs.append(example)
         else:
+            sparse_inputs[position] = sparse_input(placeholder).has_dynamic_shape
             flat_inputs += _flatten_input(graph, placeholder, body)
-            sparse_inputs.append(position)
     graph.lint()
     module.recompile()
     return flat_inputs, lambda compiled: _adapt(compiled, sparse_inputs, outputs, fallbacks)

@@ -15,11 +15,13 @@ def assemble_input(
     layout: str,
     block: Sequence[Any] | None,
     even: bool,
-    shape: Sequence[int],
+    shape: Sequence[int] | Tensor,
     indices: Sequence[Tensor],
     coalesced: Claim,
     values: Tensor,
 ) -> SparseTensor:
+    """A dynamic shape comes as that of an empty tensor, after its first dimension."""
+    shape = shape.shape[1:] if isinstance(shape, Tensor) else shape
     a = from_values(
         Pattern.from_parts(layout, shape, indices, coalesced, Block(*block) if block else None, even), values
     )

@@ -102,14 +102,6 @@ def recompile(module: GraphModule) -> None:
             part.recompile()
 
 
-def node_for_size(graph: Graph, size: Any) -> Node | int:
-    """Dynamo keeps one input for all the sizes that it has found equal."""
-    if isinstance(size, int) or size.node.expr.is_number:
-        return int(size)
-    examples: dict[Node, Any] = {n: n.meta.get("example_value") for n in graph.find_nodes(op="placeholder")}
-    return next(n for n, x in examples.items() if isinstance(x, torch.SymInt) and x.node.expr == size.node.expr)
-
-
 def runs_on_cpu(graph: GraphModule) -> bool:
     examples = leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     return all(x.is_cpu for x in examples if isinstance(x, torch.Tensor))

@@ -35,6 +35,10 @@ class SparseInput:
         return self.shape[: self.signature.sparse_dims]
 
     @property
+    def has_dynamic_shape(self) -> bool:
+        return not all(isinstance(size, int) for size in self.sparse_shape)
+
+    @property
     def relies_on_coalesced(self) -> bool:
         return self.asked_if_coalesced and self.coalesced
 
