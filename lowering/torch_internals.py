@@ -133,8 +133,13 @@ def native_coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def new_data_dependent_size() -> torch.SymInt:
-    """For a fake implementation. Unlike the public `new_dynamic_size`, it works outside `fullgraph`."""
+def new_data_dependent_size(*sources: Tensor) -> Any:
+    """For a fake implementation. Unlike the public `new_dynamic_size`, it works outside `fullgraph`.
+
+    It is 0 if one of `sources` is empty: Inductor refuses to index that with anything that might not be.
+    """
+    if any(surely(x.numel() == 0) for x in sources):
+        return 0
     shape_env = torch.library.get_ctx()._shape_env
     size: torch.SymInt = torch._library.fake_impl.allocate_size(shape_env)
     return size

@@ -183,6 +183,8 @@ def from_dense(x: Tensor, format: Format, sparse_dims: int) -> SparseTensor:
 
 def _sample_dense(x: Tensor, pattern: Pattern) -> Tensor:
     sparse_dims = len(pattern.shape)
+    if any(surely(size == 0) for size in x.shape[:sparse_dims]):  # Inductor refuses to index it
+        x = x.sum(list(range(sparse_dims)), keepdim=True, dtype=x.dtype)
     varying = [dim for dim in range(sparse_dims) if not surely(x.size(dim) == 1)]
     x = x.squeeze([dim for dim in range(sparse_dims) if dim not in varying])
     if not varying:

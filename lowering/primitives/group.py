@@ -47,7 +47,7 @@ def _group(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor,
 
 
 def _group_fake(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, ...]:
-    ids, count = coordinates[0], new_data_dependent_size()
+    ids, count = coordinates[0], new_data_dependent_size(coordinates[0])
     shapes = ((len(sizes), count), ids.shape, (count + 1,))
     return tuple(ids.new_empty(shape, dtype=torch.int64) for shape in shapes)
 
@@ -111,7 +111,7 @@ def _match(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]
 def _match_fake(
     left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    owners = left[0].new_empty(new_data_dependent_size(), dtype=torch.int64)
+    owners = left[0].new_empty(new_data_dependent_size(left[0], right[0]), dtype=torch.int64)
     return owners, torch.empty_like(owners)
 
 

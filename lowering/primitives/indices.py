@@ -70,7 +70,7 @@ compress_ids = define(
 true_positions = define(
     "true_positions(Tensor mask) -> Tensor",
     lambda mask: mask.nonzero().t().clone(memory_format=torch.contiguous_format),
-    lambda mask: mask.new_empty((mask.dim(), new_data_dependent_size()), dtype=torch.int64),
+    lambda mask: mask.new_empty((mask.dim(), new_data_dependent_size(mask)), dtype=torch.int64),
 )
 
 

@@ -32,7 +32,7 @@ def _take_lines(offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total:
 def _take_lines_fake(
     offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total: int | None
 ) -> list[Tensor]:
-    length = new_data_dependent_size() if total is None else total
+    length = new_data_dependent_size(lines, arrays[0]) if total is None else total
     taken = offsets.new_empty(lines.size(0) + 1, dtype=torch.int64)
     return [taken, *(x.new_empty((length, *x.shape[1:])) for x in arrays)]
 

@@ -58,7 +58,8 @@ def _new_values(a: Tensor, b: Tensor, length: Any) -> Tensor:
 
 
 def _product_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    a, b, total = arguments[3], arguments[7], new_data_dependent_size()
+    a, b = arguments[3], arguments[7]
+    total = new_data_dependent_size(a, b)
     offsets = a.new_empty(arguments[8] + 1, dtype=torch.int64)
     return offsets, offsets.new_empty(total), _new_values(a, b, total)
 
