@@ -55,6 +55,18 @@ class Contents:
         return getattr(self, name)
 
 
+class _HiddenOnTableGradients:
+    """A method that they lack under Dynamo, which takes the `.grad` of a plain input only as a plain tensor."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, a: "SparseTensor | None", owner: type) -> Any:
+        if a is not None and a._contents.is_table_gradient and compiler_is_tracing():
+            raise AttributeError(self._method.__name__)
+        return self._method.__get__(a, owner)
+
+
 class SparseTensor(Tensor):
     """A sparse tensor on which ordinary torch functions work, with sparse gradients. `wrap` makes one.
 
@@ -138,13 +150,8 @@ class SparseTensor(Tensor):
             return self._pattern.index_parts[int(name[7:])]
         raise AttributeError(f"'SparseTensor' object has no attribute '{name}'")
 
-    @property
-    def __tensor_flatten__(self) -> Callable[[], tuple[list[str], Any]]:
-        if self._contents.is_table_gradient and compiler_is_tracing():
-            raise AttributeError("Dynamo takes the `.grad` of a plain input only as a plain tensor")
-        return self._flattened
-
-    def _flattened(self) -> tuple[list[str], Any]:
+    @_HiddenOnTableGradients
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
         pattern = self._pattern
         names = [f"_index_{dim}" for dim in range(len(pattern.index_parts))]
         return ["_stored", *names], (NAMES[pattern.layout], pattern.coalesced, pattern.block, pattern.even)

@@ -20,15 +20,24 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, tor
 TOLERANCE |= {dtype.to_complex(): TOLERANCE[dtype] for dtype in FLOATS[:2]}
 
 # "messy" kinds are unsorted and hold duplicates and a stored zero.
-KINDS = ("coo", "csr", "csc", "messy_coo", "messy_csr")
+KINDS = ("coo", "csr", "csc", "bsr", "bsc", "messy_coo", "messy_csr")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: str(layout)[-3:])
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
+def _sides(shape):
+    """Of a block: for rows and columns, the least divisor above 1 that leaves several blocks."""
+    return [next((n for n in range(2, size) if size % n == 0), 1) for size in shape[-2:]]
+
+
 def sparse(*shape, kind="coo", density=0.4, dtype=torch.float32, device="cpu"):
     """A native sparse tensor."""
     stored = torch.rand(shape) < density
+    if kind in ("bsr", "bsc"):
+        sides = _sides(shape)
+        stored = stored[..., :: sides[0], :: sides[1]].repeat_interleave(sides[0], -2).repeat_interleave(sides[1], -1)
+        return (torch.randn(shape) * stored).to(device, dtype).to_sparse(layout=getattr(torch, f"sparse_{kind}"), blocksize=sides)
     if not kind.startswith("messy"):
         return (
             (torch.randn(shape) * stored).to(device, dtype).to_sparse(layout=getattr(torch, f"sparse_{kind}"))
@@ -46,14 +55,9 @@ def sparse(*shape, kind="coo", density=0.4, dtype=torch.float32, device="cpu"):
 
 
 def in_layout(a, layout):
-    """A wrapped tensor. Blocks get the least side above 1 that divides each dimension."""
-    a = sd.wrap(a)
-    if layout not in (BSR, BSC):
-        return a.to_sparse(layout=layout)
-    matrix = a.shape[: a.dim() - a.dense_dim()][-2:]
-    return a.to_sparse(
-        layout=layout, blocksize=[next((n for n in range(2, size) if size % n == 0), 1) for size in matrix]
-    )
+    """A wrapped tensor."""
+    blocksize = _sides(a.shape[: a.dim() - a.dense_dim()]) if layout in (BSR, BSC) else None
+    return sd.wrap(a).to_sparse(layout=layout, blocksize=blocksize)
 
 
 def _entries(t):

@@ -9,10 +9,9 @@ from support import agree, close, dense64, every_float, every_kind, sparse
 
 def takes_one_float(name):
     try:
-        pointwise._dense_function(name)(torch.ones(1))
+        return pointwise._dense_function(name)(torch.ones(1)) is not NotImplemented
     except (TypeError, RuntimeError):
         return name == "imag"
-    return True
 
 
 @pytest.mark.parametrize("name", list(filter(takes_one_float, (pointwise.LINEAR + pointwise.POINTWISE).split())))
