@@ -17,7 +17,9 @@ def random_tensor(chance, shape=None):
         shape = [chance.choice(SIZES) for _ in range(chance.choice((1, 2, 2, 2, 3, 3, 4)))]
     sparse_dims = chance.choice([len(shape)] * 2 + [chance.randint(min(len(shape), 1), len(shape))])
     nnz = chance.randint(0, math.prod(shape[:sparse_dims]))
-    ids = torch.tensor([[chance.randrange(n) for _ in range(nnz)] for n in shape[:sparse_dims]], dtype=torch.int64)
+    ids = torch.tensor(
+        [[chance.randrange(n) for _ in range(nnz)] for n in shape[:sparse_dims]], dtype=torch.int64
+    )
     values = torch.randn(nnz, *shape[sparse_dims:], dtype=torch.float64)
     values[::5] = 0
     a = sd.wrap(torch.sparse_coo_tensor(ids.view(sparse_dims, nnz), values, shape))
@@ -48,16 +50,26 @@ class Steps:
         return self._operand(shape[self.chance.randrange(len(shape)) * (self.chance.random() < 0.3) :])
 
     def _index(self, size):
-        kinds = [slice(None), slice(self.chance.randint(-3, 3), self.chance.choice([None, -1, 3]), self.chance.randint(1, 2))]
+        kinds = [
+            slice(None),
+            slice(self.chance.randint(-3, 3), self.chance.choice([None, -1, 3]), self.chance.randint(1, 2)),
+        ]
         if size:
-            kinds += [self.chance.randrange(-size, size), torch.randint(-size, size, self.chance.choice([(2,), (3, 1)]))]
+            kinds += [
+                self.chance.randrange(-size, size),
+                torch.randint(-size, size, self.chance.choice([(2,), (3, 1)])),
+            ]
         return self.chance.choice(kinds)
 
     def unary(self):
-        return (self.chance.choice([torch.sin, torch.tanh, torch.neg, torch.square, F.gelu, lambda x: x * 3]),)
+        return (
+            self.chance.choice([torch.sin, torch.tanh, torch.neg, torch.square, F.gelu, lambda x: x * 3]),
+        )
 
     def binary(self):
-        return self.chance.choice([torch.add, torch.sub, torch.mul, torch.mul, torch.maximum]), self._fitting()
+        return self.chance.choice(
+            [torch.add, torch.sub, torch.mul, torch.mul, torch.maximum]
+        ), self._fitting()
 
     def reflected(self):
         function = self.chance.choice([torch.sub, torch.mul])
@@ -103,29 +115,56 @@ class Steps:
         return lambda x, y: torch.cat([x, y], self.dim), self._operand(shape)
 
     def stack(self):
-        return lambda x, y: torch.stack([y, x], self.dim).flatten(0, int(self.rank > 3)), self._operand(self.shape)
+        return lambda x, y: torch.stack([y, x], self.dim).flatten(0, int(self.rank > 3)), self._operand(
+            self.shape
+        )
 
     def move(self):
-        return (self.chance.choice([lambda x: x.flip(self.dims), lambda x: x.roll(2, self.dim), lambda x: x.chunk(2, self.dim)[-1]]),)
+        return (
+            self.chance.choice(
+                [
+                    lambda x: x.flip(self.dims),
+                    lambda x: x.roll(2, self.dim),
+                    lambda x: x.chunk(2, self.dim)[-1],
+                ]
+            ),
+        )
 
     def triangle(self):
         if self.dim == self.other_dim:
             return self.unary()
         offset = self.chance.randint(-1, 1)
-        return (self.chance.choice([lambda x: x.tril(offset), lambda x: x.diagonal(offset, self.dim, self.other_dim)]),)
+        return (
+            self.chance.choice(
+                [lambda x: x.tril(offset), lambda x: x.diagonal(offset, self.dim, self.other_dim)]
+            ),
+        )
 
     def reduce(self):
-        functions = [torch.sum, lambda x, *rest: torch.linalg.vector_norm(x, 2, *rest), lambda x, *_: x.prod(self.dim)]
+        functions = [
+            torch.sum,
+            lambda x, *rest: torch.linalg.vector_norm(x, 2, *rest),
+            lambda x, *_: x.prod(self.dim),
+        ]
         if 0 not in self.shape:
-            functions += [torch.mean, torch.amax, torch.amin, lambda x, dims, keepdim: x.var(dims, False, keepdim)]
-            functions += [lambda x, *_: (found := x.max(self.dim, self.keepdim)).values * (found.indices.to_dense() + 1)]
+            functions += [
+                torch.mean,
+                torch.amax,
+                torch.amin,
+                lambda x, dims, keepdim: x.var(dims, False, keepdim),
+            ]
+            functions += [
+                lambda x, *_: (found := x.max(self.dim, self.keepdim)).values * (found.indices.to_dense() + 1)
+            ]
         function = self.chance.choice(functions)
         return (lambda x: function(x, self.dims, self.keepdim),)
 
     def matmul(self):
         batch = self.chance.choice([(), (1,), self.shape[:-2]])
         if self.chance.random() < 0.5:
-            return torch.matmul, self._operand(self.chance.choice([(*batch, self.shape[-1], 2), self.shape[-1:]]))
+            return torch.matmul, self._operand(
+                self.chance.choice([(*batch, self.shape[-1], 2), self.shape[-1:]])
+            )
         return lambda x, y: y @ x, self._operand((*batch, 4, self.shape[-2:][0]))
 
     def einsum(self):

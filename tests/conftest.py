@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--every-sample", action="store_true", help="run all of OpInfo, not a seeded sample")
+    parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to check against SciPy")
 
 
 def pytest_runtest_setup(item):

@@ -36,8 +36,16 @@ def sparse(*shape, kind="coo", density=0.4, dtype=torch.float32, device="cpu"):
     stored = torch.rand(shape) < density
     if kind in ("bsr", "bsc"):
         sides = _sides(shape)
-        stored = stored[..., :: sides[0], :: sides[1]].repeat_interleave(sides[0], -2).repeat_interleave(sides[1], -1)
-        return (torch.randn(shape) * stored).to(device, dtype).to_sparse(layout=getattr(torch, f"sparse_{kind}"), blocksize=sides)
+        stored = (
+            stored[..., :: sides[0], :: sides[1]]
+            .repeat_interleave(sides[0], -2)
+            .repeat_interleave(sides[1], -1)
+        )
+        return (
+            (torch.randn(shape) * stored)
+            .to(device, dtype)
+            .to_sparse(layout=getattr(torch, f"sparse_{kind}"), blocksize=sides)
+        )
     if not kind.startswith("messy"):
         return (
             (torch.randn(shape) * stored).to(device, dtype).to_sparse(layout=getattr(torch, f"sparse_{kind}"))

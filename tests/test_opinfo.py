@@ -4,9 +4,9 @@ import itertools
 import random
 
 import pytest
-from opinfos import OPS, check, dtypes_of, samples_of
 from torch.testing._internal.common_methods_invocations import op_db
 
+from opinfos import OPS, check, dtypes_of, samples_of
 from support import COO, LAYOUTS
 
 ON_VECTORS_ONLY = {"dot", "vdot", "outer", "item"}

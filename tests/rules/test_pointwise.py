@@ -14,7 +14,9 @@ def takes_one_float(name):
         return name == "imag"
 
 
-@pytest.mark.parametrize("name", list(filter(takes_one_float, (pointwise.LINEAR + pointwise.POINTWISE).split())))
+@pytest.mark.parametrize(
+    "name", list(filter(takes_one_float, (pointwise.LINEAR + pointwise.POINTWISE).split()))
+)
 def test_table_row(name):
     function = pointwise._dense_function(name)
     a = sparse(5, 6, kind="messy_coo", dtype=torch.float64) * 0.2

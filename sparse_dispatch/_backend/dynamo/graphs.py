@@ -1,7 +1,6 @@
 """Reading and editing the graphs that Dynamo makes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor

@@ -63,6 +63,8 @@ def main():
     row, col = Entries((torch.arange(400) % 9 == 0).long(), torch.arange(400) % 5).axes(
         2, 5, torch.device("cpu")
     )
+    for ids in (row.ids, row.ids.long()):
+        kernels.repeat_indices([None, ids, ids], [400, 1, 1], [2, 400, 400], ids.new_empty((3, 800)))
     for dtype in FLOATS:
         acc = accumulation_dtype(dtype)
         for width in (1, 64, 200):

@@ -236,3 +236,14 @@ def test_update_rows_checks_every_table_first(target):
     with pytest.raises(IndexError, match="id 3 is out of range for a table of 3 rows"):
         target.kernels.update_rows(assign, updates, torch.float32)
     assert not tables.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_repeat_indices(target, dtype):
+    nnz = target.long_row * (1 if target.long_row < 1000 else 30)
+    source = torch.randint(1000, (nnz,), dtype=dtype, device=target.device)
+    sources, steps, sizes = [None, source, None, source], [2 * nnz, 2, 1, 1], [3, nnz, 2, nnz]
+    output, expected = source.new_empty((2, 4, 6 * nnz))
+    target.kernels.repeat_indices(sources, steps, sizes, output)
+    reference.repeat_indices(sources, steps, sizes, expected)
+    assert torch.equal(output, expected)

@@ -1,0 +1,84 @@
+"""The kernels that make patterns, at sizes that reach their parallel and their skewed paths."""
+
+import pytest
+import scipy.sparse
+import torch
+
+import sparse_dispatch as sd
+from sparse_dispatch.lowering.kernels import cpu, reference
+from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
+from sparse_dispatch.lowering.primitives.matrix import Entries
+from support import close, every_float
+
+
+def skewed(size, count):
+    return (torch.rand(count).double() ** 6 * size).long()
+
+
+@pytest.mark.parametrize("sizes", [(1,), (70_000,), (3, 5), (300_000, 1 << 20), (2, 1, 9, 40_000)], ids=str)
+@pytest.mark.parametrize("count", [1, 20, 3000, 100_000])
+def test_group_entries(sizes, count):
+    ids, values = [skewed(size, count) for size in sizes], torch.randn(count)
+    distinct, inverse, counts = torch.stack(ids).unique(dim=1, return_inverse=True, return_counts=True)
+    listed, summed = group_entries(ids, sizes), group_entries([t.int() for t in ids], sizes, values)
+    assert torch.equal(listed.indices[0], distinct) and torch.equal(summed.indices[0], distinct)
+    assert torch.equal(listed.order, inverse.argsort(stable=True)) and torch.equal(
+        listed.offsets.diff(), counts
+    )
+    close(summed.sums, torch.zeros(len(counts)).double().index_add(0, inverse, values.double()))
+
+
+def test_group_entries_refuses_what_it_cannot_pack_or_trust():
+    ids = torch.tensor([0, 4, 2])
+    assert (
+        group_entries([ids], [4])
+        is group_entries([-ids], [9])
+        is group_entries([ids, ids], [1 << 32] * 2)
+        is None
+    )
+
+
+@every_float
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_large_matrices_against_scipy(dtype, index):
+    def matrix(rows, columns):
+        ids = (
+            skewed(rows, 30_000).to(index).numpy(),
+            (columns - 1 - skewed(columns, 30_000)).to(index).numpy(),
+        )
+        return sd.wrap(scipy.sparse.csr_array((torch.randn(30_000).numpy(), ids), (rows, columns))).to(dtype)
+
+    a, b, c = matrix(300_000, 300_000), matrix(300_000, 300_000), matrix(300_000, 300_000)[:, :-50]
+    x, y, z, rows = (
+        *(sd.to_scipy(t.double()) for t in (a, b, c)),
+        skewed(300_000, 20_000) // 1000 * 1000 + 500,
+    )
+    pairs = [
+        (a.t().to_sparse_csr(), x.T.tocsr()),
+        (a.sub(b, alpha=2), x - 2 * y),
+        (a[rows], x[rows]),
+        (a.t() @ c, (x.T @ z).tocsr()),
+    ]
+    for actual, expected in pairs:
+        expected.sort_indices()
+        actual = actual.to_sparse_csr()
+        assert actual._pattern.checked().is_coalesced
+        difference = abs(sd.to_scipy(actual.double()) - expected).max()
+        assert difference <= 2 * torch.finfo(dtype).eps * abs(expected).max() * (
+            8 if dtype.itemsize > 2 else 1
+        )
+
+
+def test_sparse_products_against_the_reference():
+    def factor(rows, columns):
+        axes = Entries(skewed(rows, 2000), torch.randint(columns, (2000,))).axes(
+            rows, columns, torch.device("cpu")
+        )
+        return reference.Factor(*axes, torch.randn(2000).double())
+
+    a, b, mask = factor(300, 5000), factor(5000, 70), factor(300, 300)
+    torch.testing.assert_close(cpu.sparse_product(a, b), reference.sparse_product(a, b))
+    b = factor(300, 5000)
+    b.values[0] = torch.inf
+    dots = [kernels.sampled_sparse_dot(*mask[:2], a, b) for kernels in (cpu, reference)]
+    torch.testing.assert_close(*dots, equal_nan=True)
