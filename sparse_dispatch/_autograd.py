@@ -96,6 +96,8 @@ def values_of(a: SparseTensor) -> Tensor:
 def from_values(pattern: Pattern, values: Tensor) -> SparseTensor:
     """Differentiable."""
     a: SparseTensor
+    if values.is_conj() or values.is_neg():  # kernels and `__torch_dispatch__` would overlook these flags
+        values = values.resolve_conj().resolve_neg()
     if is_transformed(values):
         a = SparseTensor._holding(Contents(pattern, values.detach()))
         a._traced_values = values

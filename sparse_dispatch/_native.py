@@ -28,7 +28,7 @@ def compressed_arrays(native: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def contents_of(native: Tensor) -> Contents:
     """Checked, and sharing the tensor's memory."""
-    native = native.detach()
+    native = native.detach().resolve_conj()
     if native.layout != COO:
         arrays = [t.detach() for t in compressed_arrays(native)]
         pattern, values = _compressed.from_arrays(native.layout, native.shape, *arrays, True)  # type: ignore[call-arg, arg-type]
@@ -49,7 +49,6 @@ def native_from(pattern: Pattern, values: Tensor) -> Tensor:
     """Knows nothing of autograd. A batch must be even."""
     shape = (*pattern.shape, *values.shape[1:])
     options: dict[str, Any] = {"device": values.device, "check_invariants": False}
-    values = values.resolve_conj().resolve_neg()
     if pattern.layout == COO:
         matrix = pattern.index_matrix()
         return torch.sparse_coo_tensor(matrix, values, shape, is_coalesced=pattern.is_coalesced, **options)

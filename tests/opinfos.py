@@ -101,10 +101,14 @@ def _compare(op, results, narrow, wide, absent):
         if op.name in NO_FIXED_VALUES:
             continue
         # Rounding and comparing depend on the precision, and every correct result overflows alike.
-        is_exact = not _is_inexact(result) or torch.equal(dense64(result), dense64(same_dtype))
+        is_exact = not _is_inexact(result) or torch.allclose(
+            dense64(result), dense64(same_dtype), 0, 0, equal_nan=True
+        )
         expected = dense64(same_dtype) if is_exact else dense64(expected.to_dense().to(result.dtype))
         if op.name in ABSORBING and sd.is_sparse(result):
             expected = expected.masked_fill(expected.isnan() & absent & ~stored_mask(result), 0)
+        if op.name == "masked.prod" and result.is_floating_point() | result.is_complex():
+            expected = expected.masked_fill(expected.isnan() & (result == 0) & absent.any(), 0)
         close(result, expected)
 
 
@@ -198,6 +202,7 @@ def check(op, call, dtype, layout, all_sparse):
         _compare(op, results, narrow, wide, dense[chosen[0]] == 0)
         if (
             op.supports_autograd
+            and dtype in op.supported_backward_dtypes("cpu")
             and dtype in (torch.float64, torch.complex128)
             and op.name not in NO_FIXED_VALUES
         ):

@@ -64,8 +64,9 @@ def sparse(*shape, kind="coo", density=0.4, dtype=torch.float32, device="cpu"):
 
 def in_layout(a, layout):
     """A wrapped tensor."""
+    a = sd.wrap(a)
     blocksize = _sides(a.shape[: a.dim() - a.dense_dim()]) if layout in (BSR, BSC) else None
-    return sd.wrap(a).to_sparse(layout=layout, blocksize=blocksize)
+    return a.to_sparse(layout=layout, blocksize=blocksize)
 
 
 def _entries(t):

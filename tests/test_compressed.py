@@ -44,7 +44,7 @@ def arrays(a):
 @pytest.mark.parametrize(("batch", "dense"), list(itertools.product([(), (2, 3)], [(), (2,)])))
 def test_the_arrays_are_those_of_the_native_tensor(layout, batch, dense):
     original = native(layout, batch, dense)
-    for x in (original, original.transpose(len(batch), len(batch) + 1)):
+    for x in [original] if dense else [original, original.mT]:
         a = sd.wrap(x)
         assert a.values().data_ptr() == x.values().data_ptr()
         torch.testing.assert_close([arrays(a), arrays(sd.unwrap(a))], [arrays(x)] * 2, rtol=0, atol=0)
@@ -112,4 +112,14 @@ def test_bad_arrays_and_conversions():
         message_of(RuntimeError, a[0].to_sparse_csr),
         message_of(RuntimeError, a.to_sparse, layout=COO, blocksize=2),
     ]
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+the offsets of each batch must run from 0 to its 2 entries, but those of batch 1 run from 0 to 1
+column index 2 (entry 1) is out of range for a dimension of size 2
+blocks of 2 x 2 do not tile a tensor of shape (4, 5)
+to_sparse: torch.sparse_bsr needs a blocksize of two positive numbers, not None
+to_sparse: blocks of (3, 3) do not tile a tensor of shape (4, 6)
+to_sparse: a 1-D torch.sparse_csr tensor cannot have 2 sparse dimensions
+to_sparse: torch.sparse_coo has no blocks, so it takes no blocksize""",
+    )

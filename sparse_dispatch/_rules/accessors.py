@@ -102,6 +102,7 @@ for _name in ("item", "is_nonzero", "__bool__", "__int__", "__float__", "__compl
     _register_number(_name)
 
 
+implements("tolist")(lambda a: to_dense(a).tolist())
 implements("__format__")(lambda a, spec: format(describe(a) if a.dim() else a.item(), spec))
 
 

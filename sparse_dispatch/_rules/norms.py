@@ -22,7 +22,7 @@ def _norms(slices: Slices, values: Tensor, ord: float) -> Tensor:
     if math.isinf(ord):
         return extreme(slices, values.abs(), "amax" if ord > 0 else "amin")
     if ord == 0:
-        return slices.total((values != 0).to(values.dtype.to_real())) * slices.copies
+        return slices.total(values.abs().masked_fill(values != 0, 1)) * slices.copies
     if ord > 0 and slices.is_one:  # what clipping asks for, in one pass
         norms: Tensor = torch.linalg.vector_norm(values, ord, (0, 1)).unsqueeze(0)
     elif ord == 2:

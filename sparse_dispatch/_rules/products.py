@@ -15,7 +15,7 @@ from sparse_dispatch._layout import CSR, Format
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
@@ -145,6 +145,8 @@ def plus_term(name: str, term: Tensor, product: Tensor, beta: Any, alpha: Any) -
             f"{name}: a tensor of shape {tuple(term.shape)} cannot be added to a product of shape "
             f"{tuple(product.shape)}"
         )
+    if not is_inexact(product.dtype):  # as dense products do
+        alpha, beta = int(alpha), int(beta)
     if alpha != 1:
         product = product * alpha
     if beta == 0:  # then NaN in the term does not count, and its gradient is zero

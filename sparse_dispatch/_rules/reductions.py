@@ -99,10 +99,21 @@ _register_quantifier("any", lambda counts, size: counts > 0)
 _register_quantifier("all", lambda counts, size: counts == size)
 
 
+def _complex_products(slices: Slices, values: Tensor) -> Tensor:
+    """`scatter_reduce` has no complex derivative, and the polar form has none at zero."""
+    is_zero = values == 0
+    others, zeros = values.masked_fill(is_zero, 1), slices.total(is_zero.long())
+    products = torch.polar(slices.scattered(others.abs(), "prod", 1), slices.total(others.angle()))
+    return products * torch.where(zeros == 1, slices.total(values * is_zero), zeros == 0)
+
+
 def product(slices: Slices, dtype: torch.dtype | None) -> Tensor:
     dtype = dtype or (slices.values.dtype if is_inexact(slices.values.dtype) else torch.int64)
     is_full, values = slices.absent() == 0, slices.values.to(dtype).to(accumulation_dtype(dtype))
-    products = slices.scattered(torch.where(slices.each(is_full), values, values.new_ones(())), "prod", 1)
+    values = torch.where(slices.each(is_full), values, values.new_ones(()))
+    products = (
+        _complex_products(slices, values) if values.is_complex() else slices.scattered(values, "prod", 1)
+    )
     products = products if surely(slices.copies == 1) else products**slices.copies
     return products.masked_fill(~is_full, 0).to(dtype)
 

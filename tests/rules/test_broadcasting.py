@@ -64,7 +64,14 @@ def test_shapes_that_do_not_fit():
         message_of(RuntimeError, torch.broadcast_to, a, shape)
         for shape in [(2, 4), (3,), (-1, 1, 3), (-2, 3)]
     ]
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+broadcast_to: dimension 1 has size 3 and cannot become 4; only size 1 expands
+broadcast_to: a tensor of shape (1, 3) cannot lose dimensions to become (3,)
+broadcast_to: dimension 0 cannot have size -1; -1 keeps an existing dimension
+broadcast_to: dimension 0 cannot have size -2; -1 keeps an existing dimension""",
+    )
 
 
 @every_layout

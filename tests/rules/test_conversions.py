@@ -2,7 +2,20 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
-from support import COO, CSC, CSR, agree, close, dense64, every_float, every_kind, sparse, stored_mask
+from support import (
+    BSC,
+    BSR,
+    COO,
+    CSC,
+    CSR,
+    agree,
+    close,
+    dense64,
+    every_float,
+    every_kind,
+    sparse,
+    stored_mask,
+)
 
 
 @every_kind
@@ -21,7 +34,7 @@ def test_coalesce(kind):
     a = sparse(5, 6, kind=kind)
     result = agree(lambda a: a.coalesce(), a, oracle=lambda a: a)
     assert result.is_coalesced()
-    assert result._nnz() == stored_mask(a).sum()
+    assert result.values().numel() == stored_mask(a).sum()
 
 
 @every_float
@@ -63,5 +76,5 @@ def test_sparse_mask(kind):
 def test_transpose(kind, transpose):
     a = sparse(5, 6, kind=kind)
     result = agree(transpose, a, sparse_result=True)
-    assert result.layout == {COO: COO, CSR: CSC, CSC: CSR}[a.layout]
+    assert result.layout == {COO: COO, CSR: CSC, CSC: CSR, BSR: BSC, BSC: BSR}[a.layout]
     close(result.t(), dense64(a))

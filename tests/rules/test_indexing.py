@@ -57,4 +57,16 @@ def test_bad_keys():
     keys = [8, torch.tensor([1, -9]), (0, 0, 0), MASK.t(), torch.ones(2), (ROWS, ROWS[:3]), "a"]
     messages = [message_of(IndexError, a.__getitem__, key) for key in keys]
     messages += [message_of(IndexError, a.index_select, 1, ROWS), message_of(IndexError, a.narrow, 0, 5, 4)]
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+select: index 8 is out of range for dimension 0, of size 8
+index: index -9 is out of range for dimension 0, of size 8
+index: too many indices for a tensor with 2 dimensions
+index: a mask of shape (6, 8) does not fit a tensor of shape (8, 6) from dimension 0
+index: an index must be int32, int64 or bool, not torch.float32
+index: shapes (4,) and (3,) do not broadcast; dimension 0 has sizes 4 and 3
+index: a str cannot index a tensor
+index_select: index -1 is out of range for dimension 1, of size 6
+narrow: 4 elements from 5 do not fit dimension 0, of size 8""",
+    )

@@ -40,5 +40,8 @@ def test_the_default_collate(layout, workers):
 def test_shapes_that_do_not_fit():
     pair = sd.wrap(sparse(4, 6)), sd.wrap(sparse(4, 5))
     assert_expected_inline(
-        "\n".join(message_of(RuntimeError, join, pair) for join in (torch.cat, torch.stack)), """"""
+        "\n".join(message_of(RuntimeError, join, pair) for join in (torch.cat, torch.stack)),
+        """\
+cat: shapes (4, 6) and (4, 5) differ outside dimension 0
+stack: shapes (4, 6) and (4, 5) differ""",
     )

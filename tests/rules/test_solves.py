@@ -32,5 +32,9 @@ def test_bad_systems():
         torch.linalg.solve_triangular(a, b, upper=False)
     calls = [(a, b), (a[:2], b), (a, b.double())]
     assert_expected_inline(
-        "\n".join(message_of(RuntimeError, torch.linalg.solve, *call) for call in calls), """"""
+        "\n".join(message_of(RuntimeError, torch.linalg.solve, *call) for call in calls),
+        """\
+solve: the matrix is singular
+solve: needs a square matrix and a right-hand side that fits it, not shapes (2, 3) and (3, 1)
+solve: needs one floating-point or complex dtype, not torch.float32 and torch.float64""",
     )
