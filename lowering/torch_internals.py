@@ -128,6 +128,14 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def saved_result(node: Any) -> Tensor | None:
+    """Detached. None if backward has freed it, or if reading it would run a hook, as checkpointing sets."""
+    with contextlib.suppress(RuntimeError):
+        if node._raw_saved_result.unpack_hook is None:
+            return node._saved_result.detach()  # type: ignore[no-any-return]
+    return None
+
+
 def native_coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values, coalesced or not."""
     return tensor._indices(), tensor._values()

@@ -13,7 +13,7 @@ from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF
 from sparse_dispatch.lowering.errors import PatternError
-from sparse_dispatch.lowering.torch_internals import native_coo_parts, outside_transforms
+from sparse_dispatch.lowering.torch_internals import native_coo_parts, outside_transforms, saved_result
 
 # The backward of these nodes is grad.sparse_mask(result), for CSR by way of a dense copy of a native
 # gradient. Handed a SparseTensor, they run our rule instead.
@@ -110,6 +110,24 @@ def _accumulate_for(leaf: Tensor, node: Any) -> None:
         )
 
 
+def _keep_differentiable(node: Any) -> None:
+    """The backward of a native constructor cuts its result off the graph, which loses second derivatives."""
+    if type(node).__name__.startswith("CoalesceBackward"):
+        node = node.next_functions[0][0]
+    if not type(node).__name__.startswith(_CONSTRUCTOR_NODES) or "sparse_dispatch" in node.metadata:
+        return
+    if (native := saved_result(node)) is None:
+        return
+
+    def recompute(_: Any, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        if grads[0] is None or not tracks_gradient(grads[0]):
+            return None
+        pattern = contents_of(native).pattern
+        return (_compressed.native_values(pattern, sample(wrap_tensor(grads[0]), pattern)),)
+
+    node.metadata["sparse_dispatch"] = node.register_hook(recompute)
+
+
 def wrap_tensor(x: Tensor) -> Tensor:
     """A native sparse tensor as a SparseTensor; anything else as it is."""
     if isinstance(x, SparseTensor) or not is_sparse(x):
@@ -120,6 +138,7 @@ def wrap_tensor(x: Tensor) -> Tensor:
         x.dtype in HALF or not (x.layout == COO or (x.layout, x.dim()) == (CSR, 2))
     )
     from_constructor = type(x.grad_fn).__name__.startswith(_CONSTRUCTOR_NODES)
+    _keep_differentiable(x.grad_fn)
     with outside_transforms():
         wrapped: Tensor = _Wrap.apply(x, stock_cannot_add or from_constructor)
     if stock_cannot_add:

@@ -216,7 +216,6 @@ def check_program(program, operands, prepare=lambda function: function):
         if grad is not None:
             assert grad.layout == x.layout
             assert not (sd.is_sparse(x) and dense64(grad)[~stored_mask(x)].any())
-        # A zero that pads a batch is no entry, and ties at zero split the gradient in their own way.
-        kept = dense64(x) != 0
+        kept = stored_mask(x) if sd.is_sparse(x) else ...
         actual = torch.zeros_like(oracle) if grad is None else dense64(grad)
         torch.testing.assert_close(actual[kept], oracle[kept], rtol=1e-9, atol=1e-9)

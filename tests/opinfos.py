@@ -144,7 +144,7 @@ def _check_gradients(op, spec, dense, chosen, layout):
             continue
         if i in chosen:
             assert grad.layout == leaves[i].layout
-            # A stored zero that pads a batch of blocks has no gradient, and the function may have none at zero.
+            # Blocks store zeros, where the function may have no derivative.
             assert not dense64(grad)[~stored_mask(leaves[i])].any()
             grad, oracle = (dense64(g)[dense[i] != 0] for g in (grad, oracle))
         usable = oracle.isfinite()

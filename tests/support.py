@@ -112,6 +112,8 @@ def dense64(t):
 
 
 def stored_mask(t):
+    if isinstance(t, sd.SparseTensor) and t.dim() > t.sparse_dim() + t.dense_dim():
+        t = t.to_sparse_coo()  # the accessors would pad an uneven batch
     return _scattered(t, torch.ones_like) != 0
 
 

@@ -11,6 +11,7 @@ from sparse_dispatch._checks import differ, listed, wrap_dims
 from sparse_dispatch._contraction import Labels, contract
 from sparse_dispatch._registry import implements
 from sparse_dispatch._rules.products import operands_of
+from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 
 
@@ -65,6 +66,9 @@ def einsum(equation: str, *operands: Any) -> Any:
     labels, output = _parse(equation, tensors)
     terms = list(map(_without_repeats, tensors, labels))
     if len(terms) == 2:
+        alone = {*terms[0][1]} ^ {*terms[1][1]}
+        if not (is_inexact(tensors[0].dtype) or alone <= {*output}):  # dense operands go through sum() here
+            terms = [(x.long(), own) for x, own in terms]
         return _product("einsum", *terms[0], *terms[1], output)
     x, own = terms[0]
     if summed := [dim for dim, label in enumerate(own) if label not in output]:

@@ -56,7 +56,7 @@ def test_large_matrices_against_scipy(dtype, index):
     pairs = [
         (a.t().to_sparse_csr(), x.T.tocsr()),
         (a.sub(b, alpha=2), x - 2 * y),
-        (a[rows], x[rows]),
+        (a[rows], x[rows.numpy()]),
         (a.t() @ c, (x.T @ z).tocsr()),
     ]
     for actual, expected in pairs:
