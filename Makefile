@@ -4,13 +4,16 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-opinfo lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/lightgcn.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-opinfo: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --every-sample tests/test_opinfo.py
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -22,6 +25,7 @@ bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/spmm.py $(GRAPHS)
 	$(BIN)/python benchmarks/gcn.py $(GRAPHS)
 	$(BIN)/python benchmarks/embeddings.py
+	$(BIN)/python benchmarks/structure.py
 
 # torch goes in first, or pip would pick the newest release for the project.
 $(VENV)/.torch:

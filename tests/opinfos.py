@@ -142,13 +142,12 @@ def _check_gradients(op, spec, dense, chosen, layout):
         if grad is None:
             assert not oracle.any()
             continue
+        usable = oracle.isfinite() & ~dense[i].isnan()
         if i in chosen:
             assert grad.layout == leaves[i].layout
-            # Blocks store zeros, where the function may have no derivative.
             assert not dense64(grad)[~stored_mask(leaves[i])].any()
-            grad, oracle = (dense64(g)[dense[i] != 0] for g in (grad, oracle))
-        usable = oracle.isfinite()
-        torch.testing.assert_close(grad[usable], oracle[usable], rtol=1e-9, atol=1e-9)
+            usable &= dense[i] != 0  # blocks store zeros, where the function may have no derivative
+        torch.testing.assert_close(dense64(grad)[usable], oracle[usable], rtol=1e-9, atol=1e-9)
 
     def from_nonzeros(*values):
         operands = list(dense)

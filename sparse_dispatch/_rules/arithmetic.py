@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, values_of
+from sparse_dispatch._checks import same_shape
 from sparse_dispatch._elementwise import aligned, as_dense, on_intersection, on_union, result_shape
 from sparse_dispatch._entries import from_entries, summable
 from sparse_dispatch._layout import CSC, CSR
@@ -76,7 +77,7 @@ def add(input: Any, other: Any, *, alpha: Any = 1, name: str = "add") -> Any:
     if isinstance(input, SparseTensor) and isinstance(other, SparseTensor):
         if total := accumulation.pending_sum(input, other, alpha):
             return tensor_of(total)
-        if input._sparse_dims and other._sparse_dims:
+        if (input._sparse_dims and other._sparse_dims) or same_shape(input.shape, other.shape):
             a, b = aligned([summable(input), summable(other)], shape)
             return _sparse_sum(a, b, alpha)
     if isinstance(other, int | float) and other == 0:  # as the builtin sum() starts
