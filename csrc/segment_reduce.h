@@ -17,11 +17,9 @@ struct SegmentReduce {
     sums.for_each_task(2, [this](int64_t, int64_t first_row, int64_t end_row) {
       // A local copy stays in registers, where stores through the outputs could alias *this.
       const SegmentReduce self = *this;
-      for (int64_t row = first_row; row < end_row; ++row) {
-        self.sums.sum_row(row, [&](auto sum, int64_t column) SD_INLINE_LAMBDA {
-          self.epilogue(sum, row, column, self.sums.width);
-        });
-      }
+      self.sums.sum_rows(first_row, end_row, [&](int64_t row, auto sum, int64_t column) SD_INLINE_LAMBDA {
+        self.epilogue(sum, row, column, self.sums.width);
+      });
     });
   }
 };

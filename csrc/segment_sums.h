@@ -57,11 +57,12 @@ struct SegmentSums {
   }
 
   // For a single column, whose x is contiguous. GCC would keep a one-lane vector in memory.
+  SD_INLINE Acc term(int64_t k) const {
+    if constexpr (kIndexed) return weight_of(k) * load_one<Acc>(x + index[k]);
+    else return weight_of(k) * load_one<Acc>(x + k);
+  }
+
   SD_INLINE Acc sum_column(int64_t begin, int64_t end) const {
-    const auto term = [&](int64_t k) {
-      if constexpr (kIndexed) return weight_of(k) * load_one<Acc>(x + index[k]);
-      else return weight_of(k) * load_one<Acc>(x + k);
-    };
     Acc sum = 0;
     for (int64_t k = begin; k < end; ++k) sum += term(k);
     return sum;
@@ -133,6 +134,39 @@ struct SegmentSums {
       add_entries(tile, rest, end);
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) emit(tile.sums[v], tile.start + tile.at(v));
+    }
+  }
+
+  // Calls emit(row, sums, column) for these rows. With one column, a loop for each row would spend its time on
+  // mispredicted branches. So terms are computed a window at a time, and a short row is one masked vector.
+  template <class Emit>
+  SD_INLINE void sum_rows(int64_t first_row, int64_t end_row, const Emit& emit) const {
+    constexpr int kWide = __BIGGEST_ALIGNMENT__ / sizeof(Acc), kWindow = 1024;
+    using Wide = Vec<Acc, kWide>;
+    Acc terms[kTile == 1 ? kWindow + 2 * kWide : 1] = {};
+    Wide lane{};
+    for (int i = 0; i < kWide; ++i) lane[i] = i;
+    for (int64_t row = first_row, start = 0, filled = 0; row < end_row; ++row) {
+      const int64_t begin = offsets[row], end = offsets[row + 1];
+      if (kTile > 1 || end - begin > kWindow) {
+        sum_row(row, [&](auto sum, int64_t column) SD_INLINE_LAMBDA { emit(row, sum, column); });
+      } else if constexpr (kTile == 1) {
+        if (end > filled) {
+          const int64_t kept = filled > begin ? filled - begin : 0;
+          if (kept) std::memmove(terms, terms + begin - start, kept * sizeof(Acc));
+          start = begin, filled = min<int64_t>(begin + kWindow, offsets[end_row]);
+#pragma GCC unroll 8
+          for (int64_t k = begin + kept; k < filled; ++k) terms[k - start] = term(k);
+        }
+        Wide sum{};
+        int64_t k = begin;
+        do {
+          const Acc left = end - k;
+          sum += lane < left ? load<Acc, kWide>(terms + k - start) : Wide{};
+          sum += lane < left - kWide ? load<Acc, kWide>(terms + k - start + kWide) : Wide{};
+        } while ((k += 2 * kWide) < end);
+        emit(row, V{sum_lanes<Acc, kWide>(sum)}, 0);
+      }
     }
   }
 

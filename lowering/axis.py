@@ -25,7 +25,7 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid, same_indices, sort_keys
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid, line_of_each, same_indices, sort_keys
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Axis:
         if self.stored is None:
             return self._arange(self.nnz)
         if self.compressed:
-            return self._arange(self.size).repeat_interleave(self.stored.diff(), output_size=self.nnz)
+            return line_of_each(self.stored, self.nnz, index_dtype(self.size))
         return self.stored
 
     @cached_property

@@ -47,6 +47,21 @@ def copy_if_valid(
 
 
 @functools.cache
+def _expand_kernel(offset: torch.dtype, id: torch.dtype) -> Kernel | None:
+    return build("expand_offsets", f"using Offset = {CPP_TYPES[offset]}; using Id = {CPP_TYPES[id]};", fields=4)
+
+
+def line_of_each(offsets: Tensor, nnz: int, dtype: torch.dtype) -> Tensor:
+    """From offsets that are checked and contiguous."""
+    kernel = _expand_kernel(offsets.dtype, dtype) if offsets.is_cpu else None
+    if kernel is None:
+        return torch.repeat_interleave(offsets.diff(), output_size=nnz).to(dtype)
+    ids = offsets.new_empty(nnz, dtype=dtype)
+    kernel(offsets.data_ptr(), ids.data_ptr(), offsets.numel() - 1, torch.get_num_threads())
+    return ids
+
+
+@functools.cache
 def _sort_kernel(key: torch.dtype, order: torch.dtype) -> Kernel | None:
     config = f"using Key = {CPP_TYPES[key]}; using Position = {CPP_TYPES[order]};"
     return build("sort_keys", f"{config} static constexpr int kDigitBits = {DIGIT_BITS};", fields=9)

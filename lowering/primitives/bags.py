@@ -45,14 +45,6 @@ bag_offsets = define(
 )
 
 
-# From what bag_offsets returned.
-bag_of_each = define(
-    "bag_of_each(Tensor offsets, SymInt nnz) -> Tensor",
-    lambda offsets, nnz: torch.repeat_interleave(offsets.diff(), output_size=nnz),
-    lambda offsets, nnz: offsets.new_empty(nnz),
-)
-
-
 def _occurrences(ids: Tensor) -> Tensor:
     _, groups, counts = ids.unique(return_inverse=True, return_counts=True)
     result: Tensor = counts[groups]

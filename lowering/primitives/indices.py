@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis, axes_of, axis_of, offsets_of, strictly_increasing
+from sparse_dispatch.lowering.axis import Axis, axes_of, checked_offsets, offsets_of, strictly_increasing
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid, line_of_each
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import assert_in_graph, is_traced, new_data_dependent_size
 
@@ -50,12 +50,14 @@ def check_indices(
     return coalesced and _is_coalesced(axes, compressed)
 
 
+def _expand_offsets(offsets: Tensor, nnz: int) -> Tensor:
+    return line_of_each(checked_offsets(offsets, offsets.numel() - 1, nnz, "row", torch.int64), nnz, torch.int64)
+
+
 # The id of each entry, from offsets.
 expand_offsets = define(
     "expand_offsets(Tensor offsets, SymInt nnz) -> Tensor",
-    lambda offsets, nnz: axis_of(offsets, offsets.numel() - 1, nnz, True, "row").ids.to(
-        torch.int64, copy=True
-    ),
+    _expand_offsets,
     lambda offsets, nnz: offsets.new_empty(nnz, dtype=torch.int64),
 )
 

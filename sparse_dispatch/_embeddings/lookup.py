@@ -13,7 +13,8 @@ from sparse_dispatch._embeddings.tap import Tap, deposit, table_gradient, withou
 from sparse_dispatch._table_gradient import summed
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.primitives import scatter_add
-from sparse_dispatch.lowering.primitives.bags import bag_of_each, occurrences
+from sparse_dispatch.lowering.primitives.bags import occurrences
+from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.library import needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
@@ -64,7 +65,7 @@ def _terms(grad: Tensor, bags: Bags, weights: Tensor | None, winners: Tensor | N
     if winners is not None:
         grad = grad.new_zeros((nnz + 1, grad.size(1))).scatter(0, winners, grad)[:nnz]
     elif bags.offsets is not None:
-        sources = bag_of_each(bags.offsets, nnz)
+        sources = expand_offsets(bags.offsets, nnz)
         grad = grad.to(wide) / bags.sizes() if bags.mode == "mean" else grad
     if bags.scale_by_frequency:
         counts = occurrences(bags.ids if bags.kept is None else bags.ids.where(bags.kept, -1)).to(wide)
