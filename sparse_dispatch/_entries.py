@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
-from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, Format
+from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSC, CSR, TRANSPOSED, Format
 from sparse_dispatch._pattern import Block, Pattern, ravel
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import index_dtype, is_inexact
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
+from sparse_dispatch.lowering.kernels.cpu.transpose_lines import transpose_lines
 from sparse_dispatch.lowering.primitives.group import Groups, group, locate
 from sparse_dispatch.lowering.primitives.indices import compress_ids, true_positions
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
@@ -142,11 +143,22 @@ def summable(a: SparseTensor) -> SparseTensor:
     return a if is_inexact(a.dtype) else coalesced(a)
 
 
+def _across(a: SparseTensor) -> SparseTensor | None:
+    pattern, values = a._pattern, values_of(a)
+    if pattern.batch_shape or not (can_skip_operators(values) and pattern.is_coalesced):
+        return None
+    if (found := transpose_lines(pattern.offsets, pattern.plain_ids, values, pattern.line_length)) is None:
+        return None
+    return from_values(Pattern.compressed(TRANSPOSED[pattern.layout], pattern.shape, found[0], found[1]), found[2])
+
+
 def in_format(a: SparseTensor, format: Format) -> SparseTensor:
     """Coalesced, unless the format is already that of `a`."""
     pattern = a._pattern
     if format == pattern.format:
         return a
+    if {format.layout, pattern.layout} == {CSR, CSC} and (flipped := _across(a)) is not None:
+        return flipped
     if format.layout in (COO, CSR) and pattern.is_row_major:
         return from_values(
             Pattern.from_sorted(format.layout, pattern.shape, pattern.coordinates()), values_of(a)

@@ -1,0 +1,29 @@
+"""The launcher of csrc/transpose_lines.h."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import checked_offsets
+from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.kernels.build import Kernel, build
+from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+
+
+@functools.cache
+def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
+    return build("transpose_lines", declarations(Index=index, Value=value), fields=10, returns=True)
+
+
+def transpose_lines(offsets: Tensor, ids: Tensor, values: Tensor, length: int) -> list[Tensor] | None:
+    """The offsets, ids and values of the `length` lines across. None if it cannot, or an index is bad."""
+    lines, nnz = len(offsets) - 1, len(ids)
+    index = torch.promote_types(ids.dtype, index_dtype(max(lines, nnz)))
+    if (kernel := _kernel(index, values.dtype)) is None:
+        return None
+    source = checked_offsets(offsets, lines, nnz, "row", index), ids.to(index).contiguous(), values.contiguous()
+    result = [source[1].new_empty(length + 1), source[1].new_empty(nnz), values.new_empty(nnz)]
+    tasks = min(torch.get_num_threads(), 1 + nnz // (length + 4096))  # so that the counts stay few
+    cursors = source[1].new_zeros(tasks * length)
+    return result if kernel(*map(address_of, (*source, *result, cursors)), lines, length, tasks) else None
