@@ -155,8 +155,15 @@ struct SegmentSums {
           const int64_t kept = filled > begin ? filled - begin : 0;
           if (kept) std::memmove(terms, terms + begin - start, kept * sizeof(Acc));
           start = begin, filled = min<int64_t>(begin + kWindow, offsets[end_row]);
-#pragma GCC unroll 8
-          for (int64_t k = begin + kept; k < filled; ++k) terms[k - start] = term(k);
+          int64_t k = begin + kept;
+          for (; k + 16 <= filled; k += 16) {
+            // These are read once, and should not push x out of the cache.
+            if constexpr (kIndexed) __builtin_prefetch(index + k + 256, 0, 0);
+            if constexpr (kWeighted && !kOrdered) __builtin_prefetch(weights + k + 256, 0, 0);
+#pragma GCC unroll 16
+            for (int i = 0; i < 16; ++i) terms[k - start + i] = term(k + i);
+          }
+          for (; k < filled; ++k) terms[k - start] = term(k);
         }
         Wide sum{};
         int64_t k = begin;
