@@ -27,7 +27,11 @@ def _narrow(a: Any) -> scipy.sparse.csr_array:
 def _alike(function: Callable[..., Any], *matrices: Any) -> Contenders:
     native = [as_torch(a, torch.int32, CPU) for a in matrices]
     wrapped = [sd.wrap(a) for a in native]
-    return {TORCH: lambda: function(*native), SCIPY: lambda: function(*matrices), harness.OURS: lambda: function(*wrapped)}
+    return {
+        TORCH: lambda: function(*native),
+        SCIPY: lambda: function(*matrices),
+        harness.OURS: lambda: function(*wrapped),
+    }
 
 
 def _coalescing(a: Any, random: np.random.Generator) -> Contenders:
@@ -41,14 +45,21 @@ def _coalescing(a: Any, random: np.random.Generator) -> Contenders:
 def _broadcasting(a: Any) -> Contenders:
     native, shape = as_torch(a, torch.int64, CPU).to_sparse_coo(), (16, *a.shape)
     wrapped = sd.wrap(native)
-    return {TORCH: lambda: torch._sparse_broadcast_to(native, shape), harness.OURS: lambda: wrapped.expand(shape)}
+    return {
+        TORCH: lambda: torch._sparse_broadcast_to(native, shape),
+        harness.OURS: lambda: wrapped.expand(shape),
+    }
 
 
 def _selecting(a: Any, random: np.random.Generator) -> Contenders:
     rows = random.integers(a.shape[0], size=a.shape[0] // 2)
     native, index = as_torch(a, torch.int32, CPU), torch.from_numpy(rows)
     coo, wrapped = native.to_sparse_coo(), sd.wrap(native)  # torch selects from COO alone
-    return {TORCH: lambda: coo.index_select(0, index), SCIPY: lambda: a[rows], harness.OURS: lambda: wrapped[index]}
+    return {
+        TORCH: lambda: coo.index_select(0, index),
+        SCIPY: lambda: a[rows],
+        harness.OURS: lambda: wrapped[index],
+    }
 
 
 def workloads() -> dict[str, Contenders]:
@@ -59,7 +70,9 @@ def workloads() -> dict[str, Contenders]:
     return {
         "Coalesce 2.4 million unsorted entries": _coalescing(large, random),
         "Broadcast 300,000 entries 16 times": _broadcasting(small),
-        "Transpose to CSR": _alike(lambda a: a.t().to_sparse_csr() if torch.is_tensor(a) else a.T.tocsr(), large),
+        "Transpose to CSR": _alike(
+            lambda a: a.t().to_sparse_csr() if torch.is_tensor(a) else a.T.tocsr(), large
+        ),
         "Sparse + sparse": _alike(lambda a, b: a + b, large, _narrow(large[order][:, order])),
         "Sparse @ sparse, 300,000 entries each": _alike(lambda a: a @ a, small),
         "Select half the rows": _selecting(large, random),
@@ -78,7 +91,11 @@ def _fingerprint(result: Any) -> list[Any]:
 
 def _peak_over_result(function: Callable[[], Any]) -> float:
     result = sd.unwrap(function())
-    arrays = (result._indices(), result._values()) if result.is_sparse else (result.crow_indices(), result.col_indices(), result.values())
+    arrays = (
+        (result._indices(), result._values())
+        if result.is_sparse
+        else (result.crow_indices(), result.col_indices(), result.values())
+    )
     return harness.allocations(function).peak / sum(t.nbytes for t in arrays)
 
 
@@ -91,7 +108,9 @@ def main() -> None:
         table.add([name], harness.median_ms(contenders, options.seconds))
     small = sd.wrap(as_torch(power_law(30_000, 300_000), torch.int64, CPU))
     peaks = [_peak_over_result(lambda a=a: a.expand(16, -1, -1)) for a in (small.to_sparse_coo(), small)]
-    print(f"\nBroadcasting peaks at {peaks[0]:.2f}x its result's memory for COO, and {peaks[1]:.2f}x for CSR.")
+    print(
+        f"\nBroadcasting peaks at {peaks[0]:.2f}x its result's memory for COO, and {peaks[1]:.2f}x for CSR."
+    )
 
 
 if __name__ == "__main__":

@@ -80,8 +80,19 @@ def outside_every_mode() -> Iterator[None]:
         yield
 
 
-def dispatch_mode_is_active() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether a real tensor's values are not in its memory, as for some gradients that are all zero."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def operators_are_watched() -> bool:
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or functorch_is_active()
+        or forward_ad_is_active()
+        or torch.autograd.profiler._is_profiler_enabled
+        or torch._C._is_tracing()
+    )
 
 
 def intercept_transforms(**replacements: Callable[..., Any]) -> None:

@@ -12,8 +12,8 @@ from sparse_dispatch.lowering.torch_internals import check, surely
 
 def differ(a: int, b: int) -> bool:
     """Whether two sizes differ. If only the data can tell, a compiled graph checks when it runs."""
-    if surely(a != b):
-        return True
+    if isinstance(unequal := a != b, bool) or surely(unequal):
+        return bool(unequal)
     check(a == b)
     return False
 

@@ -80,9 +80,9 @@ def _fall_back(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs:
 
 
 def _wrapped(x: Any) -> Any:
-    if type(x) in (list, tuple):
-        return type(x)(map(_wrapped, x))
-    return wrap_tensor(x) if isinstance(x, Tensor) else x
+    if isinstance(x, Tensor):
+        return wrap_tensor(x)
+    return type(x)(map(_wrapped, x)) if type(x) in (list, tuple) else x
 
 
 def _for_each(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

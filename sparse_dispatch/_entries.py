@@ -70,7 +70,7 @@ def pattern_of(
 def _in_one_kernel(
     format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor, source: Pattern | None
 ) -> tuple[Pattern, Tensor] | None:
-    if format.blocksize or not (ids and can_skip_operators(values)):
+    if format.blocksize or not (ids and values.dim() == 1 and can_skip_operators(values)):
         return None
     index: torch.dtype | None = None
     if format.layout != COO:
@@ -145,11 +145,13 @@ def summable(a: SparseTensor) -> SparseTensor:
 
 def _across(a: SparseTensor) -> SparseTensor | None:
     pattern, values = a._pattern, values_of(a)
-    if pattern.batch_shape or not (can_skip_operators(values) and pattern.is_coalesced):
+    if a.dim() != 2 or not (can_skip_operators(values) and pattern.is_coalesced):
         return None
     if (found := transpose_lines(pattern.offsets, pattern.plain_ids, values, pattern.line_length)) is None:
         return None
-    return from_values(Pattern.compressed(TRANSPOSED[pattern.layout], pattern.shape, found[0], found[1]), found[2])
+    return from_values(
+        Pattern.compressed(TRANSPOSED[pattern.layout], pattern.shape, found[0], found[1]), found[2]
+    )
 
 
 def in_format(a: SparseTensor, format: Format) -> SparseTensor:

@@ -48,7 +48,9 @@ def copy_if_valid(
 
 @functools.cache
 def _expand_kernel(offset: torch.dtype, id: torch.dtype) -> Kernel | None:
-    return build("expand_offsets", f"using Offset = {CPP_TYPES[offset]}; using Id = {CPP_TYPES[id]};", fields=4)
+    return build(
+        "expand_offsets", f"using Offset = {CPP_TYPES[offset]}; using Id = {CPP_TYPES[id]};", fields=4
+    )
 
 
 def line_of_each(offsets: Tensor, nnz: int, dtype: torch.dtype) -> Tensor:

@@ -51,7 +51,9 @@ def check_indices(
 
 
 def _expand_offsets(offsets: Tensor, nnz: int) -> Tensor:
-    return line_of_each(checked_offsets(offsets, offsets.numel() - 1, nnz, "row", torch.int64), nnz, torch.int64)
+    return line_of_each(
+        checked_offsets(offsets, offsets.numel() - 1, nnz, "row", torch.int64), nnz, torch.int64
+    )
 
 
 # The id of each entry, from offsets.

@@ -30,11 +30,13 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def can_skip_operators(*values: Tensor) -> bool:
-    """Whether a CPU kernel may take these vectors directly, because nothing traces or differentiates them."""
-    if torch_internals.dispatch_mode_is_active() or needs_autograd(*values):
+def can_skip_operators(*tensors: Tensor) -> bool:
+    """Whether a CPU kernel may take these directly, because nothing traces, profiles or differentiates them."""
+    if torch_internals.operators_are_watched():
         return False
-    return all(
-        type(x) is Tensor and x.is_cpu and x.dim() == 1 and x.dtype in FLOATS and not x.is_neg()
-        for x in values
-    )
+    for x in tensors:
+        if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or torch_internals.is_lazy(x):
+            return False
+        if x.requires_grad and torch.is_grad_enabled():
+            return False
+    return True

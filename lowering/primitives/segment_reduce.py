@@ -11,7 +11,7 @@ from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights
 
 
@@ -36,11 +36,11 @@ def _run(
     row, col = entries.axes(rows, x.size(0), device)
     weights = checked_weights("segment_reduce", weights, row)
     weight_dtype = (x if weights is None else weights).dtype
-    outputs = [x.new_empty(shape, dtype=dtype) for dtype in dtypes]
+    outputs = [x.new_empty(*shape, dtype=dtype) for dtype in dtypes]
     if 0 not in shape:
         acc = accumulation_dtype(x.dtype, weight_dtype)
         kernels = kernels_for(device, (x.dtype, weight_dtype))
-        operands = [_broadcast_operand(operand, shape, device) for operand in operands]
+        operands = operands and [_broadcast_operand(operand, shape, device) for operand in operands]
         matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
         kernels.segment_reduce(row, col, weights, as_rows(x), acc, epilogue, operands, matrices)
     return outputs
@@ -124,6 +124,8 @@ def segment_reduce(
     entries: Entries, weights: Tensor | None, x: Tensor, rows: int, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `x`."""
+    if can_skip_operators(x, x if weights is None else weights):
+        return _run(entries, weights, x, rows, IDENTITY, (), (dtype or x.dtype,))[0]
     call = _SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
     result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
     return result

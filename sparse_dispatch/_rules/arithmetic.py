@@ -44,7 +44,12 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
 def _merged(a: SparseTensor, b: SparseTensor, alpha: Any) -> SparseTensor | None:
     left, right, layout = a._pattern, b._pattern, a._pattern.layout
     values = values_of(a), values_of(b)
-    if layout != right.layout or layout not in (CSR, CSC) or not isinstance(alpha, int | float):
+    if (
+        a.dense_dim()
+        or layout != right.layout
+        or layout not in (CSR, CSC)
+        or not isinstance(alpha, int | float)
+    ):
         return None
     if not (can_skip_operators(*values) and a.dtype == b.dtype and left.is_coalesced and right.is_coalesced):
         return None

@@ -75,6 +75,18 @@ def _is_matrix(x: Tensor) -> bool:
     )
 
 
+def _is_usual(a: Any, x: Any) -> bool:
+    """A sparse matrix and a dense one that fits. Asking this is quicker than every check, for small products."""
+    if type(a) is not SparseTensor or type(x) is not Tensor or any_autocast_enabled():
+        return False
+    shape, values = a._contents.pattern.shape, a._contents.values
+    return (
+        values.dim() == 1
+        and x.dim() in (1, 2)
+        and (shape[1:], values.dtype, values.device) == (x.shape[:1], x.dtype, x.device)
+    )
+
+
 def _along(entries: Entries, values: Tensor, rows: int, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """The matrix applied to dimension `dim` of `x`."""
     if x.dim() == 1 or (x.dim() == 2 and dim == -2):
@@ -82,12 +94,6 @@ def _along(entries: Entries, values: Tensor, rows: int, x: Tensor, dim: int, dty
     x = x.movedim(dim, 0)
     flat = segment_reduce(entries, values, x.reshape(x.size(0), math.prod(x.shape[1:])), rows, dtype)
     return flat.reshape(rows, *x.shape[1:]).movedim(0, dim).contiguous()
-
-
-def _of_matrices(a: Any, b: Any) -> SparseTensor:
-    factors = (Matrix(*x._pattern.entries, values_of(x)) for x in (a, b))
-    offsets, ids, _, values = sparse_product(*factors, *a.shape, b.size(1))  # type: ignore[call-arg]
-    return from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), values)
 
 
 def _of_any(name: str, left: Tensor, right: Tensor) -> Tensor:
@@ -103,40 +109,43 @@ def _of_any(name: str, left: Tensor, right: Tensor) -> Tensor:
     )
 
 
-def _format_of_product(a: SparseTensor, b: SparseTensor) -> Format:
-    layout, blocksize = a._pattern.format
-    return Format(layout, blocksize and (blocksize[0], (b._pattern.format.blocksize or blocksize)[1]))
+def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
+    """In the format of `a`, if the result has matrices."""
+    product: Tensor
+    if (
+        _is_matrix(a)
+        and _is_matrix(b)
+        and not any(surely(n > _LONGEST_DENSE_SIDE) for n in (*a.shape, *b.shape))
+    ):
+        left, right = (Matrix(*x._pattern.entries, values_of(x)) for x in (a, b))  # type: ignore[arg-type]
+        offsets, ids, _, values = sparse_product(left, right, a.size(0), a.size(1), b.size(1))
+        product = from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), values)
+    else:
+        product = _of_any(name, a, b)
+    if not isinstance(product, SparseTensor) or min(a.dim(), b.dim()) < 2 or a.dense_dim():
+        return product
+    layout, sides = a._pattern.format
+    sides = sides and (sides[0], (b._pattern.format.blocksize or sides)[1])
+    return in_format(product, Format(layout, sides).fitting(product.shape))
 
 
 def _product(name: str, left: Any, right: Any, ranks: Ranks, wide: bool = False) -> Tensor:
-    """left @ right, left in the accumulation dtype if `wide`. Two sparse operands give the format of the first."""
+    """left @ right, left in the accumulation dtype if `wide`."""
+    if not wide and _is_usual(left, right) and ranks in (None, (2, right.dim())):
+        pattern = left._contents.pattern
+        return segment_reduce(pattern.entries, values_of(left), right, pattern.shape[0])
     check_shapes(name, left, right, ranks)
     left, right = operands_of(name, left, right)
-    is_sparse = isinstance(left, SparseTensor), isinstance(right, SparseTensor)
-    if not any(is_sparse):
-        return torch.matmul(left, right)
-    dtype = (right if is_sparse[0] else left).dtype
-    dtype = accumulation_dtype(dtype) if wide else dtype
-    if not is_sparse[1] and _is_matrix(left):
-        return _along(left._pattern.entries, values_of(left), left._pattern.shape[0], right, -2, dtype)
-    if not is_sparse[0] and _is_matrix(right):
-        return _along(
-            right._pattern.entries.transposed(), values_of(right), right._pattern.shape[1], left, -1, dtype
-        )
-    is_small = not any(surely(n > _LONGEST_DENSE_SIDE) for n in (*left.shape, *right.shape))
-    product = (
-        _of_matrices(left, right)
-        if _is_matrix(left) and _is_matrix(right) and is_small
-        else _of_any(name, left, right)
-    )
-    if (
-        all(is_sparse)
-        and min(left.dim(), right.dim()) > 1
-        and isinstance(product, SparseTensor)
-        and not left.dense_dim()
-    ):
-        product = in_format(product, _format_of_product(left, right).fitting(product.shape))
-    return product.to(dtype)
+    dtype = accumulation_dtype(left.dtype) if wide else left.dtype
+    if isinstance(left, SparseTensor) and isinstance(right, SparseTensor):
+        return _of_sparse(name, left, right).to(dtype)
+    if _is_matrix(left):
+        return _along(left._pattern.entries, values_of(left), left.size(0), right, -2, dtype)
+    if _is_matrix(right):
+        return _along(right._pattern.entries.transposed(), values_of(right), right.size(1), left, -1, dtype)
+    if isinstance(left, SparseTensor) or isinstance(right, SparseTensor):
+        return _of_any(name, left, right).to(dtype)
+    return torch.matmul(left, right)
 
 
 def plus_term(name: str, term: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,15 @@ def _kernel(
     return build("segment_reduce", config, fields=11 + 2 * len(operands) + len(outputs))
 
 
+def _prepared(row: Axis, col: Axis, *kinds: Any) -> tuple[Kernel | None, tuple[int, ...], bool]:
+    """The kernel, the addresses of its indices, which the axes keep alive, and whether a row is long."""
+    weight, x, acc, width, *fused = kinds
+    offsets, order = row.grouping
+    indices = (offsets, row.grouped_ids(col), None if weight is None else order)
+    kernel = _kernel((*map(dtype_of, indices), weight, x), acc, tile_for(width, acc), *fused)
+    return kernel, tuple(map(address_of, indices)), row.longest_group >= BLOCK
+
+
 def segment_reduce(
     row: Axis,
     col: Axis,
@@ -45,23 +55,18 @@ def segment_reduce(
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
-    offsets, order = row.grouping
-    width = x.size(1)
+    width = x.shape[1]
     x = x.contiguous() if width == 1 else x
-    inputs = (offsets, row.grouped_ids(col), None if weights is None else order, weights, x)
-    kernel = _kernel(
-        tuple(map(dtype_of, inputs)),
-        acc,
-        tile_for(width, acc),
-        epilogue,
-        tuple(Operand(t.dtype, t.stride(1) == 1) for t in operands),
-        tuple([t.dtype for t in outputs]),
-    )
+    fused = tuple([Operand(t.dtype, t.stride(1) == 1) for t in operands]), tuple([t.dtype for t in outputs])
+    kinds = (dtype_of(weights), x.dtype, acc, width, epilogue, *fused)
+    kernel, indices, has_long_rows = row.derive(kinds, col, lambda: _prepared(row, col, *kinds))
     if kernel is None:
         return reference.segment_reduce(row, col, weights, x, acc, epilogue, operands, outputs)
-    partials = x.new_empty((row.nnz // BLOCK, width), dtype=acc) if row.longest_group >= BLOCK else None
+    partials = x.new_empty((row.nnz // BLOCK, width), dtype=acc) if has_long_rows else None
     kernel(
-        *map(address_of, inputs),
+        *indices,
+        address_of(weights),
+        x.data_ptr(),
         address_of(partials),
         x.stride(0),
         row.size,

@@ -22,7 +22,11 @@ def transpose_lines(offsets: Tensor, ids: Tensor, values: Tensor, length: int) -
     index = torch.promote_types(ids.dtype, index_dtype(max(lines, nnz)))
     if (kernel := _kernel(index, values.dtype)) is None:
         return None
-    source = checked_offsets(offsets, lines, nnz, "row", index), ids.to(index).contiguous(), values.contiguous()
+    source = (
+        checked_offsets(offsets, lines, nnz, "row", index),
+        ids.to(index).contiguous(),
+        values.contiguous(),
+    )
     result = [source[1].new_empty(length + 1), source[1].new_empty(nnz), values.new_empty(nnz)]
     tasks = min(torch.get_num_threads(), 1 + nnz // (length + 4096))  # so that the counts stay few
     cursors = source[1].new_zeros(tasks * length)

@@ -1,0 +1,121 @@
+"""Generates docs/operators.md from the registry. With EXPECTTEST_ACCEPT=1 it rewrites the file."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from opinfos import DTYPES, OPS, rule_name
+from sparse_dispatch._registry import RULES
+from support import LAYOUTS, in_layout
+
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+
+INTRODUCTION = """# Operators
+
+This page is generated from the rules. An operator works as a function and as a method, eager and compiled,
+with gradients, and in its in-place and `out=` forms wherever the result is sparse. Every layout may be batched
+or hybrid. [Sparse tensors](tensors.md) says which results are sparse.
+
+A marked dtype is checked against dense tensors: on PyTorch's OpInfo samples by `make test-opinfo`, or by a
+call when this page is generated. Half is float16 and bfloat16. Integer, bool and complex values run on a slower
+path in plain torch.
+"""
+
+
+def vector(a):
+    return torch.ones(a.size(1), 1, dtype=a.dtype)
+
+
+# The operators that OpInfo has no usable samples of: the rule, its public name, and a call.
+CALLS = {
+    "_sparse_addmm": ("sparse.addmm", lambda a: torch.sparse.addmm(vector(a), a, vector(a))),
+    "_sparse_log_softmax": ("sparse.log_softmax", lambda a: torch.sparse.log_softmax(a, 1)),
+    "_sparse_mm": ("sparse.mm", lambda a: torch.sparse.mm(a, vector(a))),
+    "_sparse_softmax": ("sparse.softmax", lambda a: torch.sparse.softmax(a, 1)),
+    "_sparse_sum": ("sparse.sum", lambda a: torch.sparse.sum(a, 1)),
+    "_spsolve": ("sparse.spsolve", lambda a: torch.sparse.spsolve(a, vector(a)[:, 0])),
+    "sparse_sampled_addmm": (
+        "sparse.sampled_addmm",
+        lambda a: torch.sparse.sampled_addmm(a, vector(a), vector(a).t()),
+    ),
+    "sparse_mask": ("sparse_mask", lambda a: a.to_dense().sparse_mask(a)),
+    "to_sparse_bsr": ("to_sparse_bsr", lambda a: a.to_sparse_bsr(2)),
+    "to_sparse_bsc": ("to_sparse_bsc", lambda a: a.to_sparse_bsc(2)),
+    **{
+        name: (name, lambda a, name=name: getattr(a, name)())
+        for name in """
+            coalesce detach to_dense to_sparse_coo to_sparse_csr to_sparse_csc tolist
+            values indices crow_indices col_indices ccol_indices row_indices
+        """.split()  # noqa: SIM905
+    },
+}
+
+
+def works(call, layout, dtype):
+    try:
+        call(in_layout(torch.eye(4, dtype=dtype).to_sparse(), layout))
+    except ValueError:  # what this package raises for operands that it refuses
+        return False
+    return True
+
+
+def family_of(name):
+    rule = getattr(RULES[name], "func", RULES[name])
+    return rule.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+
+
+def rows():
+    for op in OPS:
+        on_vectors = op.name in ("dot", "vdot", "outer")
+        layouts = [layout == LAYOUTS[0] or not on_vectors for layout in LAYOUTS]
+        dtypes = [all(op.supports_dtype(dtype, "cpu") for dtype in kind) for kind in DTYPES.values()]
+        yield family_of(rule_name(op)), op.name.replace("nn.functional", "F"), layouts + dtypes
+    for name, (public, call) in CALLS.items():
+        layouts = [works(call, layout, torch.float32) for layout in LAYOUTS]
+        dtypes = [
+            all(works(call, LAYOUTS[layouts.index(True)], dtype) for dtype in kind)
+            for kind in DTYPES.values()
+        ]
+        yield family_of(name), public, layouts + dtypes
+
+
+def page():
+    marks = defaultdict(list)
+    for family, name, row in rows():
+        marks[family, name].append(row)  # an operator may have several variants
+    names = defaultdict(list)
+    for (family, name), variants in sorted(marks.items()):
+        names[family, tuple(map(any, zip(*variants, strict=True)))].append(f"`{name}`")
+    columns = ["Family", "Operators", *(str(layout)[-3:].upper() for layout in LAYOUTS), *DTYPES]
+    lines = [INTRODUCTION, f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+    for (family, row), listed in names.items():
+        lines.append(f"| {' | '.join([family, ', '.join(listed), *('✓' if mark else '' for mark in row)])} |")
+    listed = {rule_name(op) for op in OPS} | set(CALLS)
+    others = sorted(
+        {
+            name.removesuffix(".__get__")
+            for name in set(RULES) - listed
+            if name[0] != "_" and "." not in name.removesuffix(".__get__")
+        }
+    )
+    others = [name.replace("special_", "special.").replace("linalg_", "linalg.") for name in others]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"Other spellings, and methods that every tensor has: {', '.join(f'`{name}`' for name in others)}.",
+            "",
+        ]
+    )
+
+
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."), reason="OpInfo differs between versions of torch"
+)
+def test_the_page_is_current():
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        PAGE.write_text(page(), encoding="utf-8")
+    assert PAGE.read_text(encoding="utf-8") == page(), "stale; run this test with EXPECTTEST_ACCEPT=1"
