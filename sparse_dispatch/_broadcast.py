@@ -1,14 +1,14 @@
 """Broadcasting a sparse tensor, which repeats its entries.
 
 Note [Broadcasts in graphs]
-A traced broadcast remembers what it was made from. Products and reductions read that instead, and the compiler
-then drops the copies as dead code.
+A traced broadcast remembers what it was made from. Products and reductions read that instead, and the
+compiler then drops the copies as dead code.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -180,4 +180,4 @@ def before_broadcast(a: SparseTensor) -> SparseTensor:
     source, values, version = a._contents.broadcast_from
     if values is not a._stored or version is None or version != version_of(values):
         return a
-    return source if tracks_gradient(a) else source.detach()
+    return cast(SparseTensor, source if tracks_gradient(a) else source.detach())

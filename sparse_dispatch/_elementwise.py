@@ -32,7 +32,7 @@ def result_shape(name: str, operands: Sequence[Any]) -> tuple[int, ...]:
     tensors = [x for x in operands if not is_scalar(x)]
     for x in tensors[1:]:
         same_device(name, tensors[0], x)
-    return functools.reduce(functools.partial(broadcast_shape, name), (x.shape for x in tensors), ())  # type: ignore[arg-type]
+    return functools.reduce(functools.partial(broadcast_shape, name), (x.shape for x in tensors), ())
 
 
 def _with_same_dims(tensors: Sequence[SparseTensor], rank: int) -> list[SparseTensor]:

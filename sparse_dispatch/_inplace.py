@@ -1,6 +1,6 @@
 """Writing a result into an existing tensor."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
         raise OperandError(f"{name}: the result is dense and cannot be written into a sparse tensor")
     if target.is_leaf and tracks_gradient(target):
         raise RuntimeError(f"{name}: a leaf tensor that requires grad cannot be changed in place")
-    result = result if target.dtype == result.dtype else result.to(target.dtype)
+    result = cast(SparseTensor, result.to(target.dtype))
     result = in_format(with_sparse_dims(result, target._sparse_dims), target._pattern.format)
     contents, values = target._contents, values_of(result).to(target._stored)
     same_pattern = result._pattern.same_as(contents.pattern)

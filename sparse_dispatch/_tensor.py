@@ -56,7 +56,7 @@ class Contents:
 
 
 class _HiddenOnTableGradients:
-    """A method that they lack under Dynamo, which takes the `.grad` of a plain input only as a plain tensor."""
+    """A method that they lack under Dynamo, which needs the `.grad` of a plain input to be plain."""
 
     def __init__(self, method: Any) -> None:
         self._method = method

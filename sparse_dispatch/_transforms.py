@@ -1,7 +1,7 @@
 """Lets SparseTensor cross the boundaries of `torch.func.grad`, `vjp` and `vmap`.
 
-A transform hides each argument in a wrapper of its own, on which no rule would run. So a sparse tensor goes in
-and out as its values, and is put together again on the other side.
+A transform hides each argument in a wrapper of its own, on which no rule would run. So a sparse tensor goes
+in and out as its values, and is put together again on the other side.
 """
 
 import functools

@@ -19,9 +19,10 @@ This page is generated from the rules. An operator works as a function and as a 
 with gradients, and in its in-place and `out=` forms wherever the result is sparse. Every layout may be batched
 or hybrid. [Sparse tensors](tensors.md) says which results are sparse.
 
-A marked dtype is checked against dense tensors: on PyTorch's OpInfo samples by `make test-opinfo`, or by a
-call when this page is generated. Half is float16 and bfloat16. Integer, bool and complex values run on a slower
-path in plain torch.
+`make test-opinfo` checks each mark against dense tensors, on PyTorch's OpInfo samples. For `sparse.*`, the
+accessors and the conversions, which have none, a mark says that a call runs.
+
+Half is float16 and bfloat16. Integer, bool and complex values run on a slower path in plain torch.
 """
 
 

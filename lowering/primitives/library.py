@@ -31,7 +31,7 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
 
 
 def can_skip_operators(*tensors: Tensor) -> bool:
-    """Whether a CPU kernel may take these directly, because nothing traces, profiles or differentiates them."""
+    """Whether a CPU kernel may take these directly, as nothing traces, profiles or differentiates them."""
     if torch_internals.operators_are_watched():
         return False
     for x in tensors:

@@ -82,7 +82,8 @@ def _dots(row: Tensor, col: Tensor, layout: str, *rest: Any) -> Tensor:
 
 
 _DOTS = define(
-    f"sampled_sparse_dot(Tensor row, Tensor col, str layout, {_schema('p')}, {_schema('q')}, {_SIZES}) -> Tensor",
+    f"sampled_sparse_dot(Tensor row, Tensor col, str layout, {_schema('p')}, {_schema('q')}, {_SIZES})"
+    " -> Tensor",
     _dots,
     lambda row, col, layout, *rest: _new_values(rest[3], rest[7], (col if layout == "csr" else row).size(0)),
 )

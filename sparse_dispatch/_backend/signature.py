@@ -53,7 +53,7 @@ class Signature(NamedTuple):
             return Signature(type(x), x.dtype, x.device, x.requires_grad, x.dim(), *_structure(x))
 
     @property
-    def form(self) -> tuple[Any, ...]:
+    def form(self) -> tuple[str, Any, bool]:
         """The first arguments of `assemble_input`."""
         return NAMES[self.layout], self.block and tuple(self.block), self.even
 

@@ -103,7 +103,6 @@ for _name in ("item", "is_nonzero", "__bool__", "__int__", "__float__", "__compl
 
 
 implements("tolist")(lambda a: to_dense(a).tolist())
-implements("__format__")(lambda a, spec: format(describe(a) if a.dim() else a.item(), spec))
 
 
 @implements("__repr__")
@@ -122,3 +121,6 @@ def describe(a: SparseTensor, **_: Any) -> str:
         shown = {"indices": pattern.index_matrix(), "values": a._stored}
         lines += [f"{name}={t}".replace("\n", "\n" + " " * (len(name) + 14)) for name, t in shown.items()]
     return "SparseTensor(" + ",\n             ".join(lines) + ")"
+
+
+implements("__format__")(lambda a, spec: format(describe(a) if a.dim() else a.item(), spec))

@@ -14,7 +14,7 @@ from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 
-implements("coalesce")(_entries.coalesced)
+implements("coalesce")(lambda a: _entries.coalesced(a))
 
 
 @implements("to_dense", "_to_dense")

@@ -1,7 +1,6 @@
 """Picking slices and entries. The result is a copy, and nothing can be assigned through an index."""
 
 import dataclasses
-import functools
 import math
 import operator
 from typing import Any
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._broadcast import take_lines_of
-from sparse_dispatch._checks import broadcast_shape, differ, shape_only, wrap_dim
+from sparse_dispatch._checks import differ, shape_only, wrap_dim
+from sparse_dispatch._elementwise import result_shape
 from sparse_dispatch._entries import coalesced, to_dense
 from sparse_dispatch._layout import COO, Format
 from sparse_dispatch._listing import Listing
@@ -61,12 +61,10 @@ def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) ->
 
 
 def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor]) -> Tensor:
-    """By integer tensors, as NumPy does: their shape replaces adjacent dimensions, and otherwise goes first."""
+    """By integer tensors, as in NumPy: their shape replaces adjacent dimensions, or else goes first."""
     dims, pattern = list(indices), a._pattern
     try:
-        shape: Any = functools.reduce(
-            functools.partial(broadcast_shape, name), (t.shape for t in indices.values()), ()
-        )
+        shape = result_shape(name, [t.to(a.device) for t in indices.values()])
     except OperandError as error:
         raise IndexError(str(error)) from None
     ids = [
@@ -146,8 +144,8 @@ def select(input: SparseTensor, dim: int, index: int) -> Tensor:
 @implements("nonzero", "argwhere")
 def nonzero(input: SparseTensor, *, as_tuple: bool = False) -> Any:
     if not input._sparse_dims:
-        return to_dense(input).nonzero(as_tuple=as_tuple)
-    a = coalesced(input.detach().to_sparse_coo())  # type: ignore[arg-type]
+        return to_dense(input).nonzero(as_tuple=True) if as_tuple else to_dense(input).nonzero()
+    a = coalesced(input.detach().to_sparse_coo())
     entries, *inside = true_positions(a._stored != 0).unbind()
     ids = (*(t[entries] for t in a._pattern.coordinates()), *inside)
     return ids if as_tuple else torch.stack(ids, 1)
@@ -228,7 +226,7 @@ def getitem(input: Tensor, key: Any) -> Tensor:
                     dim, chosen_ids(item.to_dense().view(1), x.size(dim), dim, "index")
                 ).select(dim, 0)
     if not indices:
-        return from_values(x._pattern, values_of(x)) if x is input and isinstance(x, SparseTensor) else x  # type: ignore[no-any-return]
+        return from_values(x._pattern, values_of(x)) if x is input and isinstance(x, SparseTensor) else x
     if isinstance(x, SparseTensor):
         return _gathered("index", x, indices)
     picked: Tensor = x[tuple(indices.get(dim, slice(None)) for dim in range(max(indices) + 1))]

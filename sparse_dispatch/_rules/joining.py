@@ -24,7 +24,7 @@ def _joined(name: str, tensors: Sequence[Tensor], dims: Sequence[int], dtype: to
     """Each starts where the one before it ends, in all of `dims`."""
     sparse = [x for x in tensors if isinstance(x, SparseTensor)]
     sparse_dims = max(max(dims) + 1, *(a._sparse_dims for a in sparse))
-    starts, parts = [0] * sparse_dims, []
+    starts, parts = [0] * sparse_dims, list[Listing]()
     for x in tensors:
         same_device(name, tensors[0], x)
         part = Listing.of(summable(x) if isinstance(x, SparseTensor) else x, sparse_dims)

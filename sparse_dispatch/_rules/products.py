@@ -76,7 +76,7 @@ def _is_matrix(x: Tensor) -> bool:
 
 
 def _is_usual(a: Any, x: Any) -> bool:
-    """A sparse matrix and a dense one that fits. Asking this is quicker than every check, for small products."""
+    """A sparse matrix and a dense one that fits. For small products, the full checks take too long."""
     if type(a) is not SparseTensor or type(x) is not Tensor or any_autocast_enabled():
         return False
     shape, values = a._contents.pattern.shape, a._contents.values

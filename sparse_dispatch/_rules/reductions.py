@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from sparse_dispatch.lowering.torch_internals import surely
 
 
 def reduction(stock: Callable[..., Any], *names: str) -> Callable[[Rule], Rule]:
-    """Registers a rule that may assume a sparse dimension and some elements. `stock` takes the other tensors."""
+    """Registers a rule that may assume a sparse dimension and some elements. `stock` takes the rest."""
 
     def register(rule: Rule) -> Rule:
         @implements(*names)
@@ -71,7 +71,7 @@ def sparse_sum(input: SparseTensor, dim: Dims = None, *, dtype: Any = None) -> T
 @reduction(torch.nansum, "nansum")
 def nansum(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     a = coalesced(input)
-    return a.masked_fill(a.isnan(), 0).sum(dim, keepdim, dtype=dtype)
+    return _sum(cast(SparseTensor, a.masked_fill(a.isnan(), 0)), dim, keepdim, dtype)
 
 
 def _nonzeros(name: str, a: SparseTensor, dim: Dims, keepdim: bool) -> tuple[Slices, Tensor]:

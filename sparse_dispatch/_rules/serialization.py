@@ -1,7 +1,7 @@
 """Pickling.
 
 Saved files name `_load` by its path and give it a format version, so both must stay for good.
-Format 1 is the dict that `reduce` makes: plain tensors and numbers, with the meanings that `Pattern` gives them.
+Format 1 is the dict that `reduce` makes: plain tensors and numbers, which mean what they do in `Pattern`.
 """
 
 from typing import Any

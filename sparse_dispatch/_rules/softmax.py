@@ -1,7 +1,7 @@
 """Softmax. That of `torch.sparse` leaves absent entries out; the usual one counts them, and is dense."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,9 @@ def _of_stored(
         raise OperandError(f"{name}: needs a floating-point dtype, not {dtype}")
     dims = [wrap_dim(name, dim, max(input.dim(), 1))][: input.dim()]
     # A copy forgets any broadcast. COO may have far more slices than entries, so only those in use count.
-    slices = Slices(input.to(dtype, copy=True), dims, stay_sparse=input._pattern.layout == COO)
+    slices = Slices(
+        cast(SparseTensor, input.to(dtype, copy=True)), dims, stay_sparse=input._pattern.layout == COO
+    )
     values = slices.values.to(accumulation_dtype(dtype))
     shifted = values - slices.each(slices.scattered(values.detach(), "amax"))
     totals = slices.each(slices.total(powers := shifted.exp()))

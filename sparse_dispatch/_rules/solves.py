@@ -28,7 +28,8 @@ def _solve(name: str, a: SparseTensor, b: Tensor, form: str, left: bool = True, 
         or differ(a.size(-1), b.size(-2 if left else -1))
     ):
         raise OperandError(
-            f"{name}: needs a square matrix and a right-hand side that fits it, not shapes {tuple(a.shape)} and {tuple(b.shape)}"
+            f"{name}: needs a square matrix and a right-hand side that fits it, not shapes "
+            f"{tuple(a.shape)} and {tuple(b.shape)}"
         )
     if a.dtype != b.dtype or not is_inexact(a.dtype):
         raise OperandError(f"{name}: needs one floating-point or complex dtype, not {a.dtype} and {b.dtype}")

@@ -31,7 +31,8 @@ def run_sparse_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
         result = run()
     # Dynamo insists that each data-dependent size that a call makes can be read off its result.
     tensors = [t for x in leaves(result) if isinstance(x, Tensor) for t in _plain_parts(x)]
-    visible = {size.node._expr for t in tensors for size in t.shape if isinstance(size, torch.SymInt)}
+    sizes: list[Any] = [size for t in tensors for size in t.shape]
+    visible = {size.node._expr for size in sizes if isinstance(size, torch.SymInt)}
     pending = tx.output.shape_env.pending_fresh_unbacked_symbols
     pending[:] = [symbol for symbol in pending if symbol in visible or symbol in earlier]
     return result
