@@ -105,6 +105,6 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 
 @functools.cache
 def install() -> None:
-    """Called when the first sparse gradient is made, so that other programs never see the hooks."""
+    """Called when the first sparse tensor or gradient is made, so that other programs never see the hooks."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from sparse_dispatch import _interception
+from sparse_dispatch import _interception, _stock_optimizers
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._modules import unwrap_module, wrap_module
 from sparse_dispatch._native import unwrap_tensor, wrap_tensor
@@ -15,6 +15,12 @@ from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import never_compiled
 
 M = TypeVar("M", bound=nn.Module)
+
+
+def _ready(a: Tensor) -> Tensor:
+    _interception.install()
+    _stock_optimizers.install()  # it may become a parameter
+    return a
 
 
 @overload
@@ -32,14 +38,13 @@ def wrap(x: Any) -> Any:
     if isinstance(x, Tensor):
         if torch.compiler.is_dynamo_compiling() and is_sparse(x):
             return x._leaving_graph_as(native=False)  # type: ignore[attr-defined]
-        _interception.install()
-        return wrap_tensor(x)
-    _interception.install()
+        return _ready(wrap_tensor(x)) if is_sparse(x) else x
     if isinstance(x, nn.Module):
+        _interception.install()
         return wrap_module(x)
     scipy = sys.modules.get("scipy.sparse")
     if scipy and scipy.issparse(x):
-        return from_scipy(x)
+        return _ready(from_scipy(x))
     raise TypeError(f"wrap: needs a tensor, a SciPy sparse array or a module, not {type(x).__name__}")
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 
 import sparse_dispatch as sd
-from support import close, dense_twin, largest_allocation
+from support import close, dense_twin, largest_allocation, run_python
 
 
 def train(model, optimizer, batches, closure=False):
@@ -85,3 +85,15 @@ def test_a_step_counts_as_a_write_and_keeps_a_subclass_s_attributes():
     train(model, optimizer, torch.randint(20, (3, 9)))
     schedule.step()
     assert optimizer.steps == optimizer.state[model.weight]["step"] == 3 and model.weight._version > version
+
+
+def test_a_parameter_that_was_wrapped_by_itself():
+    script = """
+        import torch, sparse_dispatch as sd
+        p = torch.nn.Parameter(sd.wrap(torch.eye(2).to_sparse_csr()))
+        optimizer = torch.optim.Adam([p], lr=0.25)
+        p.sum().backward()
+        optimizer.step()
+        print(p.to_dense().round(decimals=4).tolist())
+    """
+    assert run_python(script) == "[[0.75, 0.0], [0.0, 0.75]]\n"

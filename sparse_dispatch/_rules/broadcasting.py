@@ -11,6 +11,7 @@ from sparse_dispatch._checks import listed
 from sparse_dispatch._elementwise import result_shape
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.errors import OperandError
 
 
 def _broadcast_to(
@@ -23,6 +24,18 @@ def _broadcast_to(
 implements("broadcast_to", "_sparse_broadcast_to")(functools.partial(_broadcast_to, "broadcast_to"))
 implements("expand")(functools.partial(_broadcast_to, "expand"))
 implements("expand_as")(lambda input, other: _broadcast_to("expand_as", input, other.shape))
+
+
+@implements("repeat")
+def repeat(input: SparseTensor, *counts: Any, repeats: Sequence[int] | None = None) -> Tensor:
+    repeats = listed(counts) if repeats is None else repeats
+    if len(repeats) < input.dim() or any(count < 0 for count in repeats):
+        raise OperandError(
+            f"repeat: {tuple(repeats)} does not give a count for each of {input.dim()} dimensions"
+        )
+    pairs = list(zip(repeats, (1,) * (len(repeats) - input.dim()) + input.shape, strict=True))
+    spaced = input.to_sparse_coo().reshape([n for _, size in pairs for n in (1, size)]).clone()
+    return spaced.expand([n for pair in pairs for n in pair]).reshape([count * size for count, size in pairs])
 
 
 @implements("broadcast_tensors")

@@ -89,6 +89,15 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2, dims_other: Any = None) -> Te
     return _product("tensordot", a, range(a.dim()), b, b_labels, output)
 
 
+@implements("inner")
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    if not (input.dim() and other.dim()):
+        return input * other
+    if differ(input.size(-1), other.size(-1)):
+        raise OperandError(f"inner: shapes {tuple(input.shape)} and {tuple(other.shape)} end differently")
+    return tensordot(input, other, ([-1], [-1]))
+
+
 @implements("outer", "ger")
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     if (input.dim(), vec2.dim()) != (1, 1):
