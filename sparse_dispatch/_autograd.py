@@ -31,11 +31,16 @@ def tracks_gradient(a: Tensor) -> bool:
         return a.requires_grad and torch.is_grad_enabled()
 
 
-def _gradient_at(pattern: Pattern, grad: Tensor) -> Tensor:
+def keep_pattern(ctx: Any, pattern: Pattern) -> None:
+    ctx.pattern = pattern
+    ctx.set_materialize_grads(False)  # autograd would make dense zeros for a missing gradient
+
+
+def _gradient_at(pattern: Pattern, grad: Tensor | None) -> Tensor | None:
     from sparse_dispatch._entries import sample
     from sparse_dispatch._native import wrap_tensor
 
-    return sample(wrap_tensor(grad), pattern)
+    return None if grad is None else sample(wrap_tensor(grad), pattern)
 
 
 class _ValuesOf(torch.autograd.Function):
@@ -45,13 +50,13 @@ class _ValuesOf(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[SparseTensor], output: Tensor) -> None:
-        ctx.pattern = inputs[0]._pattern
+        keep_pattern(ctx, inputs[0]._pattern)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> SparseTensor:
+    def backward(ctx: Any, grad: Tensor | None) -> SparseTensor | None:
         from sparse_dispatch._entries import without_repeats
 
-        return without_repeats(ctx.pattern, grad)
+        return None if grad is None else without_repeats(ctx.pattern, grad)
 
 
 class _FromValues(torch.autograd.Function):
@@ -61,10 +66,10 @@ class _FromValues(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Pattern, Tensor], output: Tensor) -> None:
-        ctx.pattern = inputs[0]
+        keep_pattern(ctx, inputs[0])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         return None, _gradient_at(ctx.pattern, grad)
 
 
@@ -73,12 +78,12 @@ class _Overwrite(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: SparseTensor, values: Tensor) -> SparseTensor:
-        ctx.pattern = a._pattern
+        keep_pattern(ctx, a._pattern)
         ctx.mark_dirty(a)
         return a
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
         return None, _gradient_at(ctx.pattern, grad)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch import _compressed
-from sparse_dispatch._autograd import tracks_gradient
+from sparse_dispatch._autograd import keep_pattern, tracks_gradient
 from sparse_dispatch._entries import coalesced, sample, without_repeats
 from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, is_sparse
 from sparse_dispatch._pattern import Pattern
@@ -68,12 +68,14 @@ class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, native: Tensor, stays_wrapped: bool) -> SparseTensor:
         contents = contents_of(native)
-        ctx.pattern = contents.pattern
+        keep_pattern(ctx, contents.pattern)
         ctx.stays_wrapped = stays_wrapped
         return SparseTensor._holding(contents)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
         grad = _gradient_on(ctx.pattern, grad)
         return grad if ctx.stays_wrapped else unwrap_tensor(grad), None
 
@@ -81,12 +83,12 @@ class _Wrap(torch.autograd.Function):
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: SparseTensor) -> Tensor:
-        ctx.pattern = a._pattern
+        keep_pattern(ctx, a._pattern)
         return native_from(a._pattern, a._stored)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> SparseTensor:
-        return _gradient_on(ctx.pattern, grad)
+    def backward(ctx: Any, grad: Tensor | None) -> SparseTensor | None:
+        return None if grad is None else _gradient_on(ctx.pattern, grad)
 
 
 def _accumulate_for(leaf: Tensor, node: Any) -> None:

@@ -241,12 +241,13 @@ class Pattern:
             TRANSPOSED[self.layout], shape, self.indices[::-1], self.coalesced, None, block, self.even
         )
 
-    def to(self, device: torch.device) -> "Pattern":
-        if device == self.device:
-            return self
+    def mapped(self, copy: Callable[[Tensor], Tensor]) -> "Pattern":
         if self.matrix is not None:
-            return Pattern.coo(self.matrix.to(device), self.shape, self.coalesced)
-        return dataclasses.replace(self, indices=tuple(t.to(device) for t in self.indices))
+            return Pattern.coo(copy(self.matrix), self.shape, self.coalesced)
+        return dataclasses.replace(self, indices=tuple(map(copy, self.indices)))
+
+    def to(self, device: torch.device) -> "Pattern":
+        return self if device == self.device else self.mapped(lambda t: t.to(device))
 
     def same_as(self, other: "Pattern") -> bool:
         """True only if the two are known to be equal without comparing indices."""

@@ -14,6 +14,7 @@ OPERATIONS = {
     "convert": lambda a: in_layout(a.to_sparse_csc().to_sparse_coo(), BSC).to_sparse_csr(),
     "arithmetic": lambda a: (a + a.t()) * a - a / torch.ones(SIDE) + a * a[:1],
     "pointwise": lambda a: F.dropout(torch.maximum(a.sin(), a.t())).where(a > 0, 0),
+    "in place": lambda a: a.clone().mul_(2).add_(a.t()).relu_().copy_(a),
     "broadcast": lambda a: a.expand(2, -1, -1) + a,
     "index": lambda a: (
         a[IDS].sum() + a[:, IDS.view(3, 1)].sum() + a[5:-1:2, 3].sum() + a[IDS, IDS].sum() + a[a > 0].sum()

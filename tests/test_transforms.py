@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.func import functional_call, grad, grad_and_value, jacrev, vjp, vmap
+from torch.func import functional_call, grad, grad_and_value, hessian, jacrev, vjp, vmap
 
 import sparse_dispatch as sd
 from support import close, dense64, every_kind, in_layout, sparse, stored_mask
@@ -72,6 +72,14 @@ def test_jacrev_and_a_module():
     close(jacrev(model)(x), model.weight)
     grads = grad(lambda p: functional_call(model, p, x).sum())(dict(model.named_parameters()))
     close(grads["weight"], x * stored_mask(model.weight))
+
+
+def test_hessian():
+    def function(m):
+        return lambda x: ((m * x) @ x).sin().sum()
+
+    a, x = sd.wrap(sparse(4, 6, kind="csr", dtype=torch.float64)), torch.randn(6).double()
+    close(hessian(function(a))(x), hessian(function(dense64(a)))(x))
 
 
 def test_dense_transforms_still_compile(fresh_compiler):

@@ -49,7 +49,8 @@ class _SampledDot(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        row, col, ctx.layout, p, q, _ = inputs
+        row, col, ctx.layout, p, q, ctx.dtype = inputs
+        ctx.save_for_forward(row, col, p, q)
         ctx.save_for_backward(row, col, p, q)
 
     @staticmethod
@@ -61,6 +62,14 @@ class _SampledDot(torch.autograd.Function):
         if ctx.needs_input_grad[4]:
             grad_q = segment_reduce(entries.transposed(), grad, p.conj(), q.size(0), q.dtype)
         return None, None, None, grad_p, grad_q, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        row, col, p, q = ctx.saved_tensors
+        entries = Entries(row, col, ctx.layout)
+        return sampled_dot(entries, tangents[3], q, ctx.dtype) + sampled_dot(
+            entries, p, tangents[4], ctx.dtype
+        )
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:

@@ -92,7 +92,8 @@ class _SegmentReduce(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        row, col, ctx.layout, weights, x, _, _ = inputs
+        row, col, ctx.layout, weights, x, ctx.rows, ctx.dtype = inputs
+        ctx.save_for_forward(row, col, weights, x)
         ctx.columns, ctx.x_dtype = x.size(0), x.dtype
         ctx.save_for_backward(row, col, weights, x if ctx.needs_input_grad[3] else None)
 
@@ -110,6 +111,15 @@ class _SegmentReduce(torch.autograd.Function):
             conjugate = None if weights is None else weights.conj()
             grad_x = segment_reduce(entries.transposed(), conjugate, grad, ctx.columns, ctx.x_dtype)
         return None, None, None, grad_weights, grad_x, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        row, col, weights, x = ctx.saved_tensors
+        entries = Entries(row, col, ctx.layout)
+        tangent = segment_reduce(entries, weights, tangents[4], ctx.rows, ctx.dtype)
+        if weights is None:
+            return tangent
+        return tangent + segment_reduce(entries, tangents[3], x, ctx.rows, ctx.dtype)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:

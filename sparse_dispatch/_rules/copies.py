@@ -56,6 +56,26 @@ def set_data(a: Tensor, data: Tensor) -> None:
     a._contents = data._contents
 
 
+# What setting `data` asks in inference mode.
+implements("_has_compatible_shallow_copy_type", table=RULES_BELOW_AUTOGRAD)(lambda a, b: type(a) is type(b))
+implements("is_same_size", table=RULES_BELOW_AUTOGRAD)(lambda a, b: a.shape == b.shape)
+
+implements("is_shared")(lambda a: a._stored.is_shared())
+implements("is_pinned")(lambda a: a._stored.is_pinned())
+
+
+@implements("share_memory_")
+def share_memory_(a: SparseTensor) -> Tensor:
+    for t in (a._stored, *a._pattern.index_parts):
+        t.share_memory_()
+    return a
+
+
+@implements("pin_memory")
+def pin_memory(a: SparseTensor) -> Tensor:
+    return from_values(a._pattern.mapped(Tensor.pin_memory), values_of(a).pin_memory())
+
+
 @implements("backward")
 def backward(a: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
     """Has a rule only so that a native sparse gradient is wrapped."""

@@ -74,9 +74,7 @@ def nansum(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtyp
     return _sum(cast(SparseTensor, a.masked_fill(a.isnan(), 0)), dim, keepdim, dtype)
 
 
-implements("cumsum")(
-    lambda input, dim, *, dtype=None: to_dense(input).cumsum(dim, dtype=dtype)
-)  # dense by nature
+implements("cumsum")(lambda input, dim, *, dtype=None: to_dense(input).cumsum(dim, dtype=dtype))
 
 
 def _nonzeros(name: str, a: SparseTensor, dim: Dims, keepdim: bool) -> tuple[Slices, Tensor]:

@@ -87,3 +87,11 @@ def test_inference_mode():
         close((a.detach() * 2).relu_() @ x, (2 * dense64(native)).relu() @ x.double())
         close(sd.wrap(native.clone()) @ x, dense64(native) @ x.double())
     agree(lambda x: a.t() @ x, torch.randn(3), oracle=lambda x: dense64(native).t() @ x)
+
+
+def test_changing_shape_and_dtype_in_inference_mode():
+    original = sparse(4, 6, kind="csr")
+    with torch.inference_mode(), sd.strict():
+        model = sd.wrap(torch.nn.ParameterList([original.clone()])).double().share_memory()
+        close(model[0].t_(), dense64(original).t(), torch.float64)
+    assert model[0].is_shared()
