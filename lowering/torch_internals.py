@@ -22,6 +22,7 @@ flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 spread_over: Callable[[Any, Any], list[Any] | None] = _pytree._broadcast_to_and_flatten
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+out_of_ended_transform: Callable[[Tensor], Tensor] = torch._C._functorch.unwrap_if_dead
 map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
 with_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 functorch_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -82,7 +83,7 @@ def outside_every_mode() -> Iterator[None]:
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether a real tensor's values are not in its memory, as for some gradients that are all zero."""
-    return tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.is_neg() or tensor._is_zerotensor() or is_transformed(tensor)
 
 
 def operators_are_watched() -> bool:

@@ -17,7 +17,13 @@ from sparse_dispatch._entries import coalesced, sample
 from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import flatten, leaves, spread_over, unflatten
+from sparse_dispatch.lowering.torch_internals import (
+    flatten,
+    leaves,
+    out_of_ended_transform,
+    spread_over,
+    unflatten,
+)
 
 Function = Callable[..., Any]
 Patterns = list[Pattern | None]
@@ -43,7 +49,13 @@ def _each(function: Callable[[Pattern, Tensor], Tensor], tree: Any, patterns: Pa
     return unflatten([x if p is None else function(p, x) for p, x in zip(patterns, flat, strict=True)], spec)
 
 
-_together = functools.partial(_each, from_values)
+def _rebuilt(pattern: Pattern, values: Tensor) -> Tensor:
+    if any(out_of_ended_transform(t) is not t for t in pattern.index_parts):  # it was made inside
+        pattern = pattern.mapped(out_of_ended_transform)
+    return from_values(pattern, values)
+
+
+_together = functools.partial(_each, _rebuilt)
 
 
 class _Crossing:
@@ -97,7 +109,7 @@ def vjp(stock: Function, func: Function, *primals: Any, argnums: Any = None, has
 
 def _batch_of(pattern: Pattern, values: Tensor) -> Tensor:
     """Of tensors on one pattern, from their stacked values."""
-    ones = from_values(pattern, values.new_ones(pattern.nnz, dtype=torch.bool))
+    ones: Any = _rebuilt(pattern, values.new_ones(pattern.nnz, dtype=torch.bool))
     batched = broadcast(ones, (values.size(0), *pattern.shape))._pattern
     return from_values(batched, values.flatten(0, 1))
 

@@ -74,6 +74,17 @@ def test_jacrev_and_a_module():
     close(grads["weight"], x * stored_mask(model.weight))
 
 
+def test_gradcheck_takes_a_native_tensor():
+    a, x = sparse(4, 6, kind="csr", dtype=torch.float64).requires_grad_(), torch.randn(6, 2).double()
+    assert torch.autograd.gradcheck(lambda a: sd.wrap(a) @ x, [a], masked=True)
+
+
+def test_a_pattern_made_inside_a_transform_works_outside():
+    a = sd.wrap(sparse(4, 6, kind="csr"))
+    result, _ = vjp(lambda a: a.flip(0), a)
+    close(result.to_sparse_csc() + (result + a), 2 * dense64(a).flip(0) + dense64(a))
+
+
 def test_hessian():
     def function(m):
         return lambda x: ((m * x) @ x).sin().sum()

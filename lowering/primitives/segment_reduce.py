@@ -1,5 +1,6 @@
 """segment_reduce: out[i] = sum of weights[k] * x[col[k]] over the entries k of row i."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,21 +94,22 @@ class _SegmentReduce(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         row, col, ctx.layout, weights, x, ctx.rows, ctx.dtype = inputs
+        ctx.set_materialize_grads(False)
         ctx.save_for_forward(row, col, weights, x)
         ctx.columns, ctx.x_dtype = x.size(0), x.dtype
         ctx.save_for_backward(row, col, weights, x if ctx.needs_input_grad[3] else None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         from sparse_dispatch.lowering.primitives.sampled_dot import (
             sampled_dot,  # each is the other's derivative
         )
 
         row, col, weights, x = ctx.saved_tensors
         entries, grad_weights, grad_x = Entries(row, col, ctx.layout), None, None
-        if ctx.needs_input_grad[3]:
+        if grad is not None and ctx.needs_input_grad[3]:
             grad_weights = sampled_dot(entries, grad, x.conj(), weights.dtype)
-        if ctx.needs_input_grad[4]:
+        if grad is not None and ctx.needs_input_grad[4]:
             conjugate = None if weights is None else weights.conj()
             grad_x = segment_reduce(entries.transposed(), conjugate, grad, ctx.columns, ctx.x_dtype)
         return None, None, None, grad_weights, grad_x, None, None
@@ -115,11 +117,11 @@ class _SegmentReduce(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         row, col, weights, x = ctx.saved_tensors
-        entries = Entries(row, col, ctx.layout)
-        tangent = segment_reduce(entries, weights, tangents[4], ctx.rows, ctx.dtype)
-        if weights is None:
-            return tangent
-        return tangent + segment_reduce(entries, tangents[3], x, ctx.rows, ctx.dtype)
+        entries, by_weights, by_x = Entries(row, col, ctx.layout), tangents[3], tangents[4]
+        terms = [(weights, by_x)] * (by_x is not None) + [(by_weights, x)] * (by_weights is not None)
+        return functools.reduce(
+            torch.add, (segment_reduce(entries, *pair, ctx.rows, ctx.dtype) for pair in terms)
+        )
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
@@ -134,7 +136,7 @@ def segment_reduce(
     entries: Entries, weights: Tensor | None, x: Tensor, rows: int, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `x`."""
-    if can_skip_operators(x, x if weights is None else weights):
+    if can_skip_operators(x, x if weights is None else weights) and entries.are_in_memory():
         return _run(entries, weights, x, rows, IDENTITY, (), (dtype or x.dtype,))[0]
     call = _SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
     result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
