@@ -1,4 +1,4 @@
-"""Operations that make or read a pattern, in float32 on the CPU. None of ours is answered from a cache."""
+"""Operations that make or read a pattern, in float32 on the CPU. No result of ours comes from a cache."""
 
 import warnings
 from collections.abc import Callable

@@ -34,7 +34,7 @@ def repeat(input: SparseTensor, *counts: Any, repeats: Sequence[int] | None = No
             f"repeat: {tuple(repeats)} does not give a count for each of {input.dim()} dimensions"
         )
     pairs = list(zip(repeats, (1,) * (len(repeats) - input.dim()) + input.shape, strict=True))
-    spaced = input.to_sparse_coo().reshape([n for _, size in pairs for n in (1, size)]).clone()
+    spaced: Tensor = input.to_sparse_coo().reshape([n for _, size in pairs for n in (1, size)]).clone()
     return spaced.expand([n for pair in pairs for n in pair]).reshape([count * size for count, size in pairs])
 
 
