@@ -65,6 +65,11 @@ def is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can branch on a plain tensor's values."""
+    return not (is_traced(tensor) or is_transformed(tensor) or tensor.is_meta)
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
     """For work on tensors that no `torch.func` transform has wrapped."""
     return (

@@ -114,7 +114,7 @@ def _batch_of(pattern: Pattern, values: Tensor) -> Tensor:
     return from_values(batched, values.flatten(0, 1))
 
 
-def vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, *rest: Any, **kwargs: Any) -> Any:
+def vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, /, *rest: Any, **kwargs: Any) -> Any:
     options, args = rest[:2], rest[2:]
     flat, spec = flatten(args)
     dims = spread_over(in_dims, spec) if _holds_sparse(args) else None
@@ -140,7 +140,7 @@ def vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, *rest: An
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
         result, patterns[:] = _apart(func(*args, **kwargs))
-        if any(patterns) and out_dims != 0:
+        if any(patterns) and any(dim != 0 for dim in leaves(out_dims)):
             raise NotImplementedError("vmap: a sparse result needs out_dims=0")
         return result
 

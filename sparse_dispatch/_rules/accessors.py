@@ -12,7 +12,7 @@ from sparse_dispatch._layout import COO
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.torch_internals import is_traced, is_transformed
+from sparse_dispatch.lowering.torch_internals import is_readable, is_traced
 
 
 def _require_coo(name: str, a: SparseTensor) -> None:
@@ -117,7 +117,7 @@ def describe(a: SparseTensor, **_: Any) -> str:
     if a.requires_grad:
         fields.append("requires_grad=True")
     lines = [", ".join(fields)]
-    if not (is_traced(a._stored) or is_transformed(a._stored) or a.is_meta):
+    if is_readable(a._stored):
         shown = {"indices": pattern.index_matrix(), "values": a._stored}
         lines += [f"{name}={t}".replace("\n", "\n" + " " * (len(name) + 14)) for name, t in shown.items()]
     return "SparseTensor(" + ",\n             ".join(lines) + ")"

@@ -13,13 +13,17 @@ from sparse_dispatch._native import contents_of, native_from
 from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.torch_internals import is_readable
 
 
 def _chosen(name: str, function: Any, condition: Any, if_true: Any, if_false: Any) -> Tensor:
     """function(condition, if_true, if_false), which is sparse if both choices, or the usual one, can be."""
 
     def is_mostly_zero(x: Any) -> bool:
-        return isinstance(x, SparseTensor) or (not isinstance(x, Tensor) and x == 0)
+        if isinstance(x, SparseTensor):
+            return True
+        is_number = not isinstance(x, Tensor) or (is_readable(x) and not (x.dim() or x.requires_grad))
+        return is_number and bool(x == 0)
 
     operands, support = (condition, if_true, if_false), []
     if is_mostly_zero(if_false):

@@ -1,7 +1,7 @@
 """Pointwise functions. The result is sparse where the function keeps zeros, and dense otherwise."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from sparse_dispatch._elementwise import as_dense, on_intersection, on_union
 from sparse_dispatch._entries import coalesced
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import outside_every_mode
+from sparse_dispatch.lowering.torch_internals import is_readable, outside_every_mode
 
 # f(a + b) = f(a) + f(b), so duplicates can stay.
 LINEAR = "neg negative positive conj conj_physical resolve_conj resolve_neg real imag"
@@ -67,6 +67,13 @@ def _by_position(function: Callable[..., Tensor], keywords: tuple[str, ...]) -> 
     return call if keywords else function
 
 
+def _unless_divided_by_zero(error: RuntimeError) -> bool:
+    """Raises any other error. An integer divisor may well store every entry."""
+    if "ZeroDivisionError" not in str(error):
+        raise error
+    return False
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def _gives_zero(function: Callable[..., Tensor], keywords: tuple[str, ...], *operands: Any) -> bool:
     """A dtype stands for a zero of that type."""
@@ -75,9 +82,7 @@ def _gives_zero(function: Callable[..., Tensor], keywords: tuple[str, ...], *ope
         try:
             return not _by_position(function, keywords)(*zeros).any()
         except RuntimeError as error:
-            if "ZeroDivisionError" in str(error):  # the divisor may well store every entry
-                return False
-            raise
+            return _unless_divided_by_zero(error)
 
 
 def _stand_in(x: Any) -> Any:
@@ -86,19 +91,38 @@ def _stand_in(x: Any) -> Any:
     return x.dtype if isinstance(x, Tensor) else x
 
 
-def pointwise(name: str, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _gives_zero_with(call: Callable[..., Tensor], operands: Sequence[Any]) -> bool:
+    """Where some operands are tensors of one number, such as a threshold."""
+    try:
+        result = call(*(x._stored.new_zeros(1) if isinstance(x, SparseTensor) else x for x in operands))
+    except RuntimeError as error:
+        return _unless_divided_by_zero(error)
+    # At a bound of zero, the absent entries would have a share in its gradient.
+    ties = (isinstance(x, Tensor) and not x.dim() and x.requires_grad and x == 0 for x in operands)
+    return not (result.any() or (result.requires_grad and any(ties)))
+
+
+def pointwise(name: str, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     operands, keywords = (*args, *kwargs.values()), tuple(kwargs)
-    tensors, call = [x for x in operands if isinstance(x, Tensor)], _by_position(function, keywords)
-    sparse = [x for x in tensors if isinstance(x, SparseTensor)]
-    if len(sparse) < len(tensors) or not _gives_zero(function, keywords, *map(_stand_in, operands)):
+    call, sparse = _by_position(function, keywords), [x for x in operands if isinstance(x, SparseTensor)]
+    dense = [x for x in operands if isinstance(x, Tensor) and not isinstance(x, SparseTensor)]
+    if not dense:
+        keeps_zeros = _gives_zero(function, keywords, *map(_stand_in, operands))
+    elif not sparse or any(x.dim() for x in dense):
+        keeps_zeros = False
+    elif all(map(is_readable, dense)):
+        keeps_zeros = _gives_zero_with(call, operands)
+    else:
+        return NotImplemented
+    if not keeps_zeros:
         return call(*map(as_dense, operands))
-    if len(sparse) > 1:
+    if len(sparse) > 1 or dense:
         return on_union(name, call, operands, sparse)
     a = coalesced(sparse[0])
     return from_values(a._pattern, call(*(values_of(a) if x is sparse[0] else x for x in operands)))
 
 
-def zero_if_first_is(name: str, function: Callable[..., Tensor], input: Any, other: Any) -> Tensor:
+def _zero_if_first_is(name: str, function: Callable[..., Tensor], input: Any, other: Any) -> Any:
     if isinstance(input, SparseTensor) and not isinstance(other, SparseTensor):
         return on_union(name, function, (input, other), [input])
     return pointwise(name, function, input, other)
@@ -118,7 +142,7 @@ def _linear(name: str, function: Callable[..., Tensor], input: SparseTensor) -> 
 _FAMILIES: dict[str, Callable[..., Tensor]] = {
     LINEAR: _linear,
     POINTWISE: pointwise,
-    ZERO_IF_FIRST_IS: zero_if_first_is,
+    ZERO_IF_FIRST_IS: _zero_if_first_is,
     ZERO_IF_EITHER_IS: _zero_if_either_is,
 }
 

@@ -55,3 +55,14 @@ def test_masked_reductions_compile(fresh_compiler):
     agree_compiled(
         lambda a: torch.masked.sum(a, 1, mask=mask) + torch.masked.amax(a, 1), sparse(4, 6, kind="csc")
     )
+
+
+def test_masked_reductions_of_dense_tensors_are_unchanged(fresh_compiler):
+    sd.wrap(sparse(2, 2))
+    x, mask = torch.randn(4, 6), torch.rand(4, 6) < 0.7
+
+    def function(x):
+        return torch.masked.mean(input=x, dim=1, mask=mask)
+
+    for run in (function, torch.compile(function, backend="aot_eager")):
+        close(run(x), (x * mask).sum(1) / mask.sum(1))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import sparse_dispatch as sd
 from sparse_dispatch._rules import pointwise
-from support import agree, close, dense64, every_float, every_kind, sparse
+from support import agree, close, compiled, dense64, every_float, every_kind, sparse
 
 
 def takes_one_float(name):
@@ -72,3 +72,18 @@ def test_stored_zeros_stay():
     a = sd.wrap(-torch.eye(3).to_sparse_csr())
     assert a.relu()._nnz() == 3
     assert a.relu().col_indices() is a.col_indices()
+
+
+@every_kind
+def test_a_threshold_that_is_a_tensor(kind):
+    a = sparse(5, 6, kind=kind, dtype=torch.float64)
+    agree(lambda a: a * (a.abs() > a.abs().mean()), a, sparse_result=True)
+    agree(lambda a: a.where(a > 0, torch.tensor(0.0)), a, sparse_result=True)
+    for bound, keeps_zeros in ((0.5, True), (0.0, False), (-0.5, False)):
+        agree(torch.minimum, a, torch.tensor(bound).double(), sparse_result=keeps_zeros)
+
+
+def test_a_graph_cannot_read_a_threshold_and_says_so(fresh_compiler):
+    a = sparse(5, 6)
+    with pytest.warns(sd.FallbackWarning, match="gt"):
+        close(compiled(torch.gt)(a, torch.tensor(0.5)), dense64(a) > 0.5)
