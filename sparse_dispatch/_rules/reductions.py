@@ -74,9 +74,6 @@ def nansum(input: SparseTensor, dim: Dims = None, keepdim: bool = False, *, dtyp
     return _sum(cast(SparseTensor, a.masked_fill(a.isnan(), 0)), dim, keepdim, dtype)
 
 
-implements("cumsum")(lambda input, dim, *, dtype=None: to_dense(input).cumsum(dim, dtype=dtype))
-
-
 def _nonzeros(name: str, a: SparseTensor, dim: Dims, keepdim: bool) -> tuple[Slices, Tensor]:
     slices = Slices(a, reduced_dims(name, a, dim), keepdim)
     return slices, slices.total((slices.values != 0).long())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,9 +20,9 @@ def repeat_indices_kernel(
     live = p < total
     for d in tl.static_range(len(sources)):
         q = p // tl.load(dims + 3 * d) % tl.load(dims + 3 * d + 1)
-        has_source = tl.load(dims + 3 * d + 2) != 0
-        ids = tl.where(has_source, tl.load(sources[d] + q, live & has_source, other=0), q)
-        tl.store(output + p, ids.to(output.dtype.element_ty), live)
+        if tl.load(dims + 3 * d + 2) != 0:
+            q = tl.load(sources[d] + q, live, other=0).to(tl.int64)
+        tl.store(output + p, q.to(output.dtype.element_ty), live)
         output += total
 
 
@@ -29,7 +30,7 @@ def repeat_indices(
     sources: Sequence[Tensor | None], steps: Sequence[int], sizes: Sequence[int], output: Tensor
 ) -> None:
     described = [(step, size, t is not None) for t, step, size in zip(sources, steps, sizes, strict=True)]
-    dims, total = output.new_empty(0).long().new_tensor(described), output.size(1)
+    dims, total = torch.tensor(described, device=output.device), output.size(1)
     pointers = tuple(output if t is None else t for t in sources)
     programs = triton.cdiv(total, _POSITIONS)
     launch(

@@ -88,5 +88,6 @@ def test_triton_kernels_compile_for_sm_90_without_spills():
         "segment_reduce_kernel",
         "sampled_dot_kernel",
         "segment_argmax_kernel",
+        "repeat_indices_kernel",
     }
     assert [kernel for kernel in kernels if kernel[2] != "0"] == []
