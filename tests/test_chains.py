@@ -18,4 +18,8 @@ def test_eager(seed, length):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_compiled(seed, fresh_compiler):
-    check_program(*random_program(random.Random(seed), 3)[:2], compiled)
+    chance = random.Random(seed)
+    programs = iter(lambda: random_program(chance, 3), None)
+    # A graph takes a size that depends on the data not to be 1, so it cannot broadcast one.
+    program, operands, _ = next(found for found in programs if "mask" not in found[2][:-1])
+    check_program(program, operands, compiled)
