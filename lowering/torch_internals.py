@@ -30,6 +30,8 @@ any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
 current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
 
 

@@ -41,6 +41,11 @@ _ACTING_ON_SELF = ("add_", "sub_", "subtract_", "copy_", "data.__set__", "backwa
 _OTHER_MUTATORS = ("__setitem__", "__ilshift__", "__irshift__")
 _CHANGING_SHAPE = ("t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_")
 
+_ATEN_NAMES = {
+    "to_dense": "aten.to_dense",
+    **{name: f"{name.rpartition('_')[2]}.__get__" for name in ("numpy_T", "matrix_H", "mT", "mH")},
+}
+
 # torch takes these in place of its own.
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
 
@@ -49,7 +54,7 @@ Handler = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
 
 def _name_of(func: Callable[..., Any]) -> str:
     if name := aten_name(func):
-        return name
+        return _ATEN_NAMES.get(name, name)
     if func is Tensor.where:  # its arguments are in another order than those of torch.where
         return "Tensor.where"
     name = getattr(func, "__name__", str(func))

@@ -112,11 +112,15 @@ def _accumulate_for(leaf: Tensor, node: Any) -> None:
         )
 
 
+def is_constructor_node(node: Any) -> bool:
+    return type(node).__name__.startswith(_CONSTRUCTOR_NODES)
+
+
 def _keep_differentiable(node: Any) -> None:
     """The backward of a native constructor cuts its result off the graph, which loses second derivatives."""
     if type(node).__name__.startswith("CoalesceBackward"):
         node = node.next_functions[0][0]
-    if not type(node).__name__.startswith(_CONSTRUCTOR_NODES) or "sparse_dispatch" in node.metadata:
+    if not is_constructor_node(node) or "sparse_dispatch" in node.metadata:
         return
     if (native := saved_result(node)) is None:
         return
@@ -139,7 +143,7 @@ def wrap_tensor(x: Tensor) -> Tensor:
     stock_cannot_add = x.is_leaf and (
         x.dtype in HALF or not (x.layout == COO or (x.layout, x.dim()) == (CSR, 2))
     )
-    from_constructor = type(x.grad_fn).__name__.startswith(_CONSTRUCTOR_NODES)
+    from_constructor = is_constructor_node(x.grad_fn)
     _keep_differentiable(x.grad_fn)
     with outside_transforms():
         wrapped: Tensor = _Wrap.apply(x, stock_cannot_add or from_constructor)

@@ -9,10 +9,12 @@ from sparse_dispatch import _entries
 from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._layout import BSC, BSR, COMPRESSED_DIM, COO, NAMES, Format
 from sparse_dispatch._listing import with_sparse_dims
+from sparse_dispatch._native import is_constructor_node
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.torch_internals import current_backward_node
 
 implements("coalesce")(lambda a: _entries.coalesced(a))
 
@@ -20,6 +22,12 @@ implements("coalesce")(lambda a: _entries.coalesced(a))
 @implements("to_dense", "_to_dense")
 def to_dense(a: SparseTensor, dtype: torch.dtype | None = None, masked_grad: bool | None = None) -> Tensor:
     return _entries.to_dense(a).to(dtype or a.dtype)
+
+
+@implements("aten.to_dense")
+def to_dense_for_cpp(a: SparseTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The backward of a native constructor only samples the result, so it can stay sparse."""
+    return a if is_constructor_node(current_backward_node()) else to_dense(a, *args, **kwargs)
 
 
 def _format(x: Tensor, layout: torch.layout, blocksize: Any) -> Format:

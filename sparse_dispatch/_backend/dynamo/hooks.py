@@ -120,5 +120,8 @@ def install(backend: object) -> bool:
         return method
 
     for name in SPARSIFYING_METHODS:
-        setattr(TensorVariable, f"method_{name}", sparsifying(name))
+        if table := getattr(TensorVariable, "tp_methods", None):  # from torch 2.14
+            table[name] = type(table["size"])(sparsifying(name))
+        else:
+            setattr(TensorVariable, f"method_{name}", sparsifying(name))
     return True

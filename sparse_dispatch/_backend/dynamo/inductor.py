@@ -13,6 +13,7 @@ from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.passes import run_post_grad_passes
+from sparse_dispatch.lowering.passes.name_sizes import name_sizes
 from sparse_dispatch.lowering.sources import package_digest
 from sparse_dispatch.lowering.torch_internals import leaves
 
@@ -21,16 +22,17 @@ Compiled = Callable[..., Any]
 _IN_GRAPH_FUNCTIONS = (assemble_input, disassemble, sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
 
-class _PostGradPass(CustomGraphPass):
+class _Passes(CustomGraphPass):
     """The user's own passes, then ours."""
 
-    def __init__(self, users_passes: Any) -> None:
+    def __init__(self, users_passes: Any, ours: Callable[[Graph], None]) -> None:
+        self.ours = ours
         self.users_passes = [p for p in leaves(users_passes) if p is not None]
 
     def __call__(self, graph: Graph) -> None:
         for users_pass in self.users_passes:
             users_pass(graph)
-        run_post_grad_passes(graph)
+        self.ours(graph)
 
     def uuid(self) -> Any:
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.users_passes]
@@ -54,7 +56,8 @@ def compile_sparse(graph: GraphModule, inputs: Sequence[Any], mode: str | None, 
 
     cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
     inductor.config |= {
-        "post_grad_custom_post_pass": _PostGradPass(setting("post_grad_custom_post_pass")),
+        "joint_custom_post_pass": _Passes(setting("joint_custom_post_pass"), name_sizes),
+        "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
     }
     compiled: Compiled = inductor(graph, inputs)

@@ -73,7 +73,7 @@ class SparseVariable(TensorVariable):
     def method_attr_is_sparse_csr(self, tx: Any) -> Any:
         return ConstantVariable.create(self._example._pattern.layout == CSR)
 
-    def var_getattr(self, tx: Any, name: str) -> Any:
+    def _own_attribute(self, tx: Any, name: str) -> Any:
         if name in ("_leaving_graph_as", "_by_rule"):
             return GetAttrVariable(self, name)
         # Dynamo would compute these from the input again, with stock operators.
@@ -81,7 +81,14 @@ class SparseVariable(TensorVariable):
             return self.call_method(tx, "detach", [], {})
         if name in ("T", "mT", "H", "mH"):
             return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", getattr, (self.proxy, name), {}))
-        return super().var_getattr(tx, name)
+        return None
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return self._own_attribute(tx, name) or super().var_getattr(tx, name)
+
+    def tp_getattro_impl(self, tx: Any, name: str) -> Any:
+        """What torch 2.14 calls `var_getattr`."""
+        return self._own_attribute(tx, name) or super().tp_getattro_impl(tx, name)  # type: ignore[misc]
 
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "_nnz":
