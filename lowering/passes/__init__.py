@@ -3,9 +3,10 @@
 from torch.fx import Graph
 
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
+from sparse_dispatch.lowering.passes.name_sizes import unmark_sizes
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
 
-POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place)
+POST_GRAD_PASSES = (unmark_sizes, fuse_epilogues, scatter_in_place)
 
 
 def run_post_grad_passes(graph: Graph) -> None:

@@ -13,8 +13,11 @@ from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, 
 
 from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR
 
+_MARK = "sparse_names_size"
+
 
 def name_sizes(graph: Graph) -> None:
+    """An assertion keeps each new node from being dropped as dead code."""
     graph.eliminate_dead_code()
     named = set(find_symbol_binding_fx_nodes(graph))
     for node in list(graph.nodes):
@@ -28,7 +31,13 @@ def name_sizes(graph: Graph) -> None:
                 with graph.inserting_before(node.next):
                     name = graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
                     holds = graph.call_function(operator.ge, (name, 0))
-                    kept = graph.call_function(
-                        ASSERT_SCALAR, (holds, "a size is negative")
-                    )  # or it is dead code
+                    kept = graph.call_function(ASSERT_SCALAR, (holds, "a size is negative"))
                 name.meta["val"], holds.meta["val"], kept.meta["val"] = size, size >= 0, None
+                name.meta |= {"unbacked_bindings": {size.node.expr: ()}, _MARK: True}  # type: ignore[attr-defined]
+
+
+def unmark_sizes(graph: Graph) -> None:
+    """From torch 2.14 the partitioner wants such a node to say that it binds the size. Inductor does not."""
+    for node in graph.nodes:
+        if node.meta.pop(_MARK, False):
+            node.meta.pop("unbacked_bindings", None)

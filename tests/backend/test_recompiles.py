@@ -51,4 +51,7 @@ def test_a_second_process_hits_the_cache_and_needs_no_import(tmp_path):
         print(x.grad.sum().item(), counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"])
     """
     outputs = [run_python(script.format(nnz=nnz), TORCHINDUCTOR_CACHE_DIR=tmp_path) for nnz in (5, 7)]
-    assert outputs == ["120.0 0 0\n", "168.0 1 2\n"]
+    aot_hits = int(
+        torch.__version__ < "2.14"
+    )  # from then on, AOTAutograd's key holds the first nnz that it saw
+    assert outputs == ["120.0 0 0\n", f"168.0 {aot_hits} 2\n"]
