@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 
-_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ENTRIES = 2048, 64, 256
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ENTRIES = 1024, 64, 256
 
 
 @triton.jit
