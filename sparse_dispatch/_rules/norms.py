@@ -86,5 +86,6 @@ def norm(
 
 @implements("normalize")
 def normalize(input: SparseTensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
-    norms = vector_norm(input, p, dim, True)
-    return on_union("normalize", lambda x, n: x / n.clamp_min(eps), (input, norms), [input])
+    a: Any = input.to(accumulation_dtype(input.dtype))  # float16 has no number as small as eps
+    norms = vector_norm(a, p, dim, True)
+    return on_union("normalize", lambda x, n: x / n.clamp_min(eps), (a, norms), [a]).to(input.dtype)
