@@ -59,8 +59,7 @@ def lifted(x: Tensor, rank: int) -> Tensor:
     if pattern.layout == COO:
         indices = (zero_ids(values),) * len(ones) + pattern.indices
         return from_values(Pattern(COO, ones + pattern.shape, indices, pattern.coalesced), values)
-    even = pattern.even or not pattern.batch_shape
-    return from_values(dataclasses.replace(pattern, shape=ones + pattern.shape, even=even), values)
+    return from_values(pattern.rebatched(ones + pattern.shape), values)
 
 
 def _repeated(values: Tensor, outer: int, inner: int, dense_shape: Sequence[int]) -> Tensor:
@@ -108,8 +107,7 @@ def _broadcast_coo(
 def _broadcast_compressed(
     pattern: Pattern, values: Tensor, shape: Sequence[int], dense: Sequence[int]
 ) -> SparseTensor:
-    even = pattern.even or not pattern.batch_shape
-    old = dataclasses.replace(pattern, shape=(1,) * (len(shape) - len(pattern.shape)) + pattern.shape)
+    old = pattern.rebatched((1,) * (len(shape) - len(pattern.shape)) + pattern.shape)
     new = dataclasses.replace(old, shape=tuple(shape))
     count, area, ids, offsets = old.index_count, old.block_area, old.plain_ids, old.offsets
     inner = new.line_length if _grown([old.line_length], [new.line_length]) else None
@@ -134,7 +132,7 @@ def _broadcast_compressed(
         offsets = lengths.new_zeros(math.prod(new.lines) + 1)
         offsets[1:].view(new.lines).copy_(lengths)
         offsets.cumsum_(0)
-    result = Pattern.compressed(old.layout, shape, offsets, ids, old.coalesced, old.block, even)
+    result = Pattern.compressed(old.layout, shape, offsets, ids, old.coalesced, old.block, old.even)
     return from_values(result, blocks.flatten(0, 1))
 
 

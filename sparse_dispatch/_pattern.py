@@ -196,6 +196,10 @@ class Pattern:
             return Entries(self.ids(dim), None)
         return Entries(self.indices[dim], None, "csr" if dim == self.compressed_dim else "coo")
 
+    def rebatched(self, shape: Sequence[int]) -> "Pattern":
+        """The same matrices in a batch of another shape. A single matrix makes an even batch."""
+        return dataclasses.replace(self, shape=tuple(shape), even=self.even or not self.batch_shape)
+
     def of_blocks(self) -> "Pattern":
         """With one entry for each block."""
         return dataclasses.replace(self, layout=WITHOUT_BLOCKS[self.layout], shape=self.grid, block=None)
@@ -223,7 +227,7 @@ class Pattern:
         rows, columns, by_column = self.block
         k = torch.arange(rows * columns, device=self.device)
         down, across = (k % rows, k // rows) if by_column else (k // columns, k % columns)
-        ids = [*(t[:, None].expand(-1, rows * columns) for t in batch)]
+        ids = [t[:, None].expand(-1, rows * columns) for t in batch]
         return [t.flatten() for t in (*ids, row[:, None] * rows + down, col[:, None] * columns + across)]
 
     def index_matrix(self) -> Tensor:

@@ -56,7 +56,7 @@ def to_scipy(x: Tensor) -> Any:
     if a.dim() != 2 or a.layout == BSC:
         a = in_format(a, Format(BSR, a._pattern.format.blocksize) if a.dim() == 2 else Format())
     pattern = a._pattern.checked()  # SciPy trusts its indices
-    values = native_values(pattern, a._stored).numpy(force=True).copy()
+    values = native_values(pattern, a._stored).numpy(force=True)
     if pattern.layout == COO:
         return scipy.sparse.coo_array(
             (values, tuple(t.numpy() for t in pattern.indices)), pattern.shape, copy=True

@@ -52,7 +52,8 @@ class Slices:
         inside = [dim - sparse_dims + 1 for dim in dims if dim >= sparse_dims]
         outside = [dim for dim in range(1, values.dim()) if dim not in inside]
         sizes = math.prod(values.size(dim) for dim in inside), *(values.size(dim) for dim in outside)
-        self.values = values.permute(0, *inside, *outside).reshape(pattern.nnz, *sizes)
+        self._order = [0, *inside, *outside]
+        self.values = values.permute(self._order).reshape(pattern.nnz, *sizes)
 
         self._kept = kept = [dim for dim in range(sparse_dims) if dim not in dims]
         self._entries: Entries | None = None  # if each entry is a slice, or all are one
@@ -139,8 +140,6 @@ class Slices:
 
     def like_source(self, x: Tensor) -> SparseTensor:
         """The inverse of `values`."""
-        stored, sparse_dims = self.source._stored, self.source._sparse_dims
-        inside = [dim - sparse_dims + 1 for dim in self._dims if dim >= sparse_dims]
-        order = [0, *inside, *(dim for dim in range(1, stored.dim()) if dim not in inside)]
+        stored, order = self.source._stored, self._order
         x = x.reshape([stored.size(dim) for dim in order])
         return from_values(self.source._pattern, x.permute([order.index(dim) for dim in range(len(order))]))

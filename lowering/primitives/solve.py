@@ -10,7 +10,7 @@ from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
 from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 
-_TRANSPOSED = {"general": "general", "lower": "upper", "upper": "lower"}
+TRANSPOSED_FORM = {"general": "general", "lower": "upper", "upper": "lower"}
 
 
 def _implementation(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: str) -> Tensor:
@@ -57,7 +57,7 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         row, col, values, x = ctx.saved_tensors
-        grad_b = solve(col, row, values.conj(), grad, _TRANSPOSED[ctx.form])
+        grad_b = solve(col, row, values.conj(), grad, TRANSPOSED_FORM[ctx.form])
         grad_values = -sampled_dot(Entries(row, col), grad_b, x.conj()) if ctx.needs_input_grad[2] else None
         return None, None, grad_values, grad_b, None
 

@@ -112,10 +112,10 @@ def _set_aside(bags: Bags, weights: Tensor | None, count: int, padding: int | No
     """Moves padding, and ids past the last offset, into one more bag. So no size depends on the data."""
     assert bags.offsets is not None
     ids, nnz = bags.ids, bags.ids.size(0)
-    kept = torch.arange(nnz, device=ids.device) < bags.offsets[count]
+    positions = torch.arange(nnz, device=ids.device)
+    kept = positions < bags.offsets[count]
     kept = kept if padding is None else kept & (ids != padding)
     before = F.pad(kept.cumsum(0), (1, 0))
-    positions = torch.arange(nnz, device=ids.device)
     targets = torch.where(kept, before[:-1], before[-1] + positions - before[:-1])
     order = torch.zeros_like(positions).scatter(0, targets, positions)
     offsets = torch.cat([before[bags.offsets[: count + 1]], bags.offsets[-1:]])

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._checks import same_shape
-from sparse_dispatch._elementwise import aligned, as_dense, on_intersection, on_union, result_shape
+from sparse_dispatch._elementwise import aligned, as_dense, on_union, result_shape
 from sparse_dispatch._entries import from_entries, summable
 from sparse_dispatch._layout import CSC, CSR
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import implements
 from sparse_dispatch._rules import accumulation
+from sparse_dispatch._rules.pointwise import zero_if_either_is
 from sparse_dispatch._table_gradient import tensor_of
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
@@ -25,10 +26,7 @@ from sparse_dispatch.lowering.primitives.library import can_skip_operators
 @implements("mul", "multiply", "__rmul__")
 def mul(input: Any, other: Any) -> Tensor:
     """An absent entry gives zero, even where the other operand is NaN or infinite."""
-    sparse = [x for x in (input, other) if isinstance(x, SparseTensor)]
-    if len(sparse) == 2:
-        return on_intersection("mul", torch.mul, input, other)
-    return on_union("mul", torch.mul, (input, other), sparse, linear=True)
+    return zero_if_either_is("mul", torch.mul, input, other, linear=True)
 
 
 @implements("div", "divide", "true_divide", "__truediv__")

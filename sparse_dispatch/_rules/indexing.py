@@ -60,7 +60,7 @@ def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) ->
     return listing.splice(dim, dim + 1, [length], [ids]).where(kept).tensor(pattern.format)
 
 
-def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor]) -> Tensor:
+def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor], from_end: bool = True) -> Tensor:
     """By integer tensors, as in NumPy: their shape replaces adjacent dimensions, or else goes first."""
     dims, pattern = list(indices), a._pattern
     try:
@@ -68,11 +68,11 @@ def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor]) -> Tensor:
     except OperandError as error:
         raise IndexError(str(error)) from None
     ids = [
-        chosen_ids(t.to(a.device).expand(shape).flatten(), a.size(dim), dim, name)
+        chosen_ids(t.to(a.device).expand(shape).flatten(), a.size(dim), dim, name, from_end)
         for dim, t in indices.items()
     ]
     place = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    if place >= a._sparse_dims and dims[0] >= a._sparse_dims > 0:
+    if place >= a._sparse_dims > 0:
         key = (*[slice(None)] * (place - a._sparse_dims + 1), *(t.view(shape) for t in ids))
         return from_values(pattern, values_of(a)[key])
     if len(dims) == 1 and _picks_lines(pattern, place):
@@ -108,10 +108,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if not (isinstance(input, SparseTensor) and input.dim()):
         return input.to_dense().index_select(dim, index)
     dim = wrap_dim("index_select", dim, input.dim())
-    # Unlike indexing, it does not count from the end.
-    return _gathered(
-        "index_select", input, {dim: chosen_ids(index, input.size(dim), dim, "index_select", False)}
-    )
+    return _gathered("index_select", input, {dim: index}, from_end=False)
 
 
 @implements("narrow", "narrow_copy")
@@ -189,7 +186,7 @@ def _slice(x: Any, dim: int, item: slice) -> Any:
         return x[key]
     size, length = x.size(dim), shape_only(x)[key].size(dim)
     start = size - shape_only(x)[(*key[:-1], slice(item.start, None))].size(dim)
-    return sliced(x, dim, start, length, 1 if item.step is None else item.step + 0)
+    return sliced(x, dim, start, length, 1 if item.step is None else item.step)
 
 
 @implements("__getitem__")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from sparse_dispatch._checks import differ, same_device, shape_only, wrap_dim
+from sparse_dispatch._checks import differ, listed, same_device, shape_only, wrap_dim
 from sparse_dispatch._entries import summable
 from sparse_dispatch._layout import Format
 from sparse_dispatch._listing import Listing
@@ -86,7 +86,7 @@ def hstack(tensors: Sequence[Tensor]) -> Tensor:
 
 @implements("block_diag")
 def block_diag(*tensors: Any) -> Tensor:
-    members = tensors[0] if isinstance(tensors[0], list | tuple) else tensors
+    members = listed(tensors)
     if (rank := max(x.dim() for x in members)) > 2:
         raise OperandError(f"block_diag: needs tensors of at most 2 dimensions, not {rank}")
     return _joined("block_diag", [_at_least(x, 2) for x in members], [0, 1], _common_dtype(members))

@@ -128,11 +128,14 @@ def _zero_if_first_is(name: str, function: Callable[..., Tensor], input: Any, ot
     return pointwise(name, function, input, other)
 
 
-def _zero_if_either_is(name: str, function: Callable[..., Tensor], input: Any, other: Any) -> Tensor:
+def zero_if_either_is(
+    name: str, function: Callable[..., Tensor], input: Any, other: Any, *, linear: bool = False
+) -> Tensor:
+    """function(input, other), which an absent entry on either side makes zero."""
     sparse = [x for x in (input, other) if isinstance(x, SparseTensor)]
     if len(sparse) == 2:
         return on_intersection(name, function, input, other)
-    return on_union(name, function, (input, other), sparse)
+    return on_union(name, function, (input, other), sparse, linear)
 
 
 def _linear(name: str, function: Callable[..., Tensor], input: SparseTensor) -> Tensor:
@@ -143,7 +146,7 @@ _FAMILIES: dict[str, Callable[..., Tensor]] = {
     LINEAR: _linear,
     POINTWISE: pointwise,
     ZERO_IF_FIRST_IS: _zero_if_first_is,
-    ZERO_IF_EITHER_IS: _zero_if_either_is,
+    ZERO_IF_EITHER_IS: zero_if_either_is,
 }
 
 for _names, _rule in _FAMILIES.items():

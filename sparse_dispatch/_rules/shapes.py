@@ -1,6 +1,5 @@
 """Reordering and regrouping dimensions. The result shares the values where it can."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -104,8 +103,7 @@ def reshaped(a: SparseTensor, shape: Sequence[int]) -> Tensor:
     if old == a._sparse_dims:
         is_compressed = pattern.layout != COO and same_shape(pattern.shape[-2:], sparse[-2:])
         if same_shape(pattern.shape, sparse) or (is_compressed and not surely(a.numel() == 0)):
-            pattern = dataclasses.replace(pattern, shape=sparse, even=pattern.even or not pattern.batch_shape)
-            return from_values(pattern, values_of(a).reshape(pattern.nnz, *dense))
+            return from_values(pattern.rebatched(sparse), values_of(a).reshape(pattern.nnz, *dense))
     listing = Listing.of(a, old)
     start = _common_length(listing.shape, sparse)
     end = _common_length(listing.shape[start:][::-1], sparse[start:][::-1])
