@@ -110,12 +110,15 @@ def offsets_of(sorted_ids: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     return torch.searchsorted(sorted_ids.contiguous(), bounds, out_int32=dtype == torch.int32)
 
 
-def _checked_ids(ids: Tensor, size: int, nnz: int, name: str) -> Tensor:
+def _checked_ids(ids: Tensor, size: int, nnz: int, name: str, from_end: bool) -> Tensor:
     if ids.numel() != nnz:
         raise PatternError(f"there are {ids.numel()} {name} indices for {nnz} entries")
     if (copy := copy_if_valid(ids, size, index_dtype(size))) is not None:
         return copy
-    entry = int(((ids < 0) | (ids.long() >= size)).nonzero()[0])
+    outside = (ids.long() < -size * from_end) | (ids.long() >= size)
+    if not outside.any():
+        return ids.long().remainder(size).to(index_dtype(size))
+    entry = int(outside.nonzero()[0])
     raise IndexRangeError(
         f"{name} index {int(ids[entry])} (entry {entry}) is out of range for a dimension of size {size}"
     )
@@ -141,7 +144,7 @@ def checked_offsets(offsets: Tensor, size: int, nnz: int, name: str, dtype: torc
     )
 
 
-def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: str) -> Axis:
+def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: str, from_end: bool) -> Axis:
     if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
         raise PatternError(
             f"{name} indices must be 1-D int32 or int64, not {indices.dim()}-D {indices.dtype}"
@@ -150,7 +153,7 @@ def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: 
         return Axis(
             checked_offsets(indices, size, nnz, name, index_dtype(nnz)), size, nnz, indices.device, True
         )
-    return Axis(_checked_ids(indices, size, nnz, name), size, nnz, indices.device)
+    return Axis(_checked_ids(indices, size, nnz, name, from_end), size, nnz, indices.device)
 
 
 _by_address: OrderedDict[Hashable, tuple[Axis, object]] = OrderedDict()
@@ -165,8 +168,13 @@ def _remember(kind: Hashable, axis: Axis) -> None:
     _recent = tuple(kept)
 
 
-def axis_of(indices: Tensor, size: int, nnz: int, compressed: bool, name: str) -> Axis:
-    """The checked Axis for an index tensor; `name` is what an error calls its dimension."""
+def axis_of(
+    indices: Tensor, size: int, nnz: int, compressed: bool, name: str, from_end: bool = False
+) -> Axis:
+    """The checked Axis for an index tensor; `name` is what an error calls its dimension.
+
+    With `from_end`, negative ids count from the end. Their copy never equals them, so it is not reused.
+    """
     kind = (indices.shape, indices.dtype, indices.device, size, nnz, compressed)
     key = (indices.data_ptr(), kind)
     entry = _by_address.pop(key, None)
@@ -175,7 +183,7 @@ def axis_of(indices: Tensor, size: int, nnz: int, compressed: bool, name: str) -
         return entry[0]
 
     axis = next((axis for k, axis in _recent if k == kind and axis.holds(indices)), None)
-    axis = axis or _checked_copy(indices, size, nnz, compressed, name)
+    axis = axis or _checked_copy(indices, size, nnz, compressed, name, from_end)
     _remember(kind, axis)
     forget = _by_address.pop  # bound now: a storage can outlive this module's globals
     _by_address[key] = axis, weakref.ref(indices.untyped_storage(), lambda _: forget(key, None))

@@ -12,7 +12,7 @@ def digest_of(*folders: Path) -> str:
     digest = hashlib.sha256()
     for folder in folders:
         for path in sorted(folder.rglob("*")):
-            if path.suffix in (".py", ".h"):
+            if path.suffix in (".py", ".h", ".cu", ".cuh"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -1,1 +1,1 @@
-"""The kernels: `cpu`, `triton` and the plain-torch `reference`, each with the same entry points."""
+"""The kernels: `cpu`, `triton` and the plain-torch `reference`, each with one module for a primitive."""

@@ -4,30 +4,49 @@ import functools
 import importlib
 import importlib.util
 import warnings
-from types import ModuleType
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from sparse_dispatch.lowering.dtypes import FLOATS
-from sparse_dispatch.lowering.kernels import reference
 
-_KERNELS = {"cpu": "cpu", "cuda": "triton"}
+_PACKAGES = {"cpu": "cpu", "cuda": "triton"}
+_KEPT_WITH = {"sampled_sparse_dot": "sparse_product"}
+
+
+class Kernels:
+    """One package of kernels. Each is the function of its name, in the module of its name."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        module = importlib.import_module(f"{__package__}.{self.package}.{_KEPT_WITH.get(name, name)}")
+        kernel: Callable[..., Any] = getattr(module, name)
+        setattr(self, name, kernel)
+        return kernel
+
+
+REFERENCE = Kernels("reference")
 
 
 @functools.cache
-def _tuned_kernels(device_type: str) -> ModuleType:
-    name = _KERNELS.get(device_type)
+def _tuned_kernels(device_type: str) -> Kernels:
+    name = _PACKAGES.get(device_type)
     if name is None or (name == "triton" and importlib.util.find_spec("triton") is None):
         cause = "Triton is not installed" if name else f"there are no kernels for {device_type} devices"
         warnings.warn(f"sparse_dispatch: {cause}, so the slower reference path runs", stacklevel=2)
-        return reference
-    return importlib.import_module(f"{__package__}.{name}")
+        return REFERENCE
+    return Kernels(name)
 
 
-def kernels_on(device: torch.device) -> ModuleType:
+def kernels_on(device: torch.device) -> Kernels:
     """For the kernels that take any dtype."""
     return _tuned_kernels(device.type)
 
 
-def kernels_for(device: torch.device, dtypes: tuple[torch.dtype, torch.dtype]) -> ModuleType:
-    return _tuned_kernels(device.type) if dtypes[0] in FLOATS and dtypes[1] in FLOATS else reference
+def kernels_for(device: torch.device, dtypes: tuple[torch.dtype, torch.dtype]) -> Kernels:
+    return _tuned_kernels(device.type) if dtypes[0] in FLOATS and dtypes[1] in FLOATS else REFERENCE

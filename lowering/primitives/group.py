@@ -9,7 +9,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.axis import axes_of, strictly_increasing
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.indices import sort_keys
-from sparse_dispatch.lowering.kernels.reference import spell_out
+from sparse_dispatch.lowering.kernels.reference.take_lines import spell_out
 from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size

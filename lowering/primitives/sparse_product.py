@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.kernels.reference import Factor
+from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+from sparse_dispatch.lowering.kernels.reference import repeat_indices as reference
 
 
 @functools.cache

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import MOST_VECTORS, address_of, declarations, lanes_for
+from sparse_dispatch.lowering.kernels.reference import sampled_dot as reference
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.epilogue import Epilogue
-from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import (
     BLOCK,
@@ -19,6 +18,7 @@ from sparse_dispatch.lowering.kernels.cpu.config import (
     tile_for,
 )
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
+from sparse_dispatch.lowering.kernels.reference import segment_reduce as reference
 
 
 @functools.cache

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.dtypes import index_dtype
-from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
-from sparse_dispatch.lowering.kernels.reference import Factor
+from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
+from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 
 _COUNT, _MULTIPLY, _SAMPLE = range(3)
 

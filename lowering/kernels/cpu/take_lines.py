@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
+from sparse_dispatch.lowering.kernels.reference import take_lines as reference
 
 
 @functools.cache

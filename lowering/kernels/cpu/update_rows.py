@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 
 from sparse_dispatch.lowering.errors import IndexRangeError
-from sparse_dispatch.lowering.kernels import reference
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, declarations, dtype_of, tile_for
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, rule_struct
 from sparse_dispatch.lowering.kernels.indices import DIGIT_BITS
+from sparse_dispatch.lowering.kernels.reference import update_rows as reference
 from sparse_dispatch.lowering.updates import Rule, Update, program_of
 
 _TASKS_PER_THREAD = 16  # as in runtime.h

@@ -6,7 +6,7 @@ the row then adds its pieces. There are no atomics, so results are the same on e
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -14,12 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function
+from sparse_dispatch.lowering.kernels.triton.schedule import schedule_of
 
-PIECE = 128  # entries
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS, _UNROLL = 512, 128, 64, 4
 
 
@@ -88,30 +87,6 @@ def segment_reduce_kernel(
     EPILOGUE(acc, row, column, live & (column < width), width, operands, strides, outputs)
 
 
-class _Schedule(NamedTuple):
-    """Each line of either is: the output row, its entries' begin and end, its pieces' begin and end."""
-
-    pieces: Tensor
-    rows: Tensor
-
-
-def _schedule(row: Axis) -> _Schedule:
-    offsets = row.grouping.offsets.long()
-    begin, lengths = offsets[:-1], offsets.diff()
-    counts = lengths // PIECE
-    last = counts.cumsum(0)
-    first, owner = last - counts, torch.repeat_interleave(counts)
-    piece = torch.arange(owner.numel(), device=row.device)
-    piece_begin = begin[owner] + (piece - first[owner]) * PIECE
-    pieces = torch.stack([piece, piece_begin, piece_begin + PIECE, piece, piece], 1)
-    longest_first = (counts + lengths % PIECE).argsort(descending=True, stable=True)
-    rows = torch.stack(
-        [torch.arange(row.size, device=row.device), begin + counts * PIECE, offsets[1:], first, last], 1
-    )
-    dtype = index_dtype(max(row.size, row.nnz + PIECE))
-    return _Schedule(pieces.to(dtype), rows[longest_first].to(dtype))
-
-
 def sum_segments(
     row: Axis,
     col: Axis,
@@ -123,7 +98,7 @@ def sum_segments(
     whole_rows: bool = False,
 ) -> None:
     """Hands the sums to a Triton function, with `arguments` as its operands, strides and outputs."""
-    schedule, width = row.derive("schedule", row, lambda: _schedule(row)), x.size(1)
+    schedule, width = schedule_of(row), x.size(1)
     columns = triton.next_power_of_2(width if whole_rows else min(width, _MOST_COLUMNS))
     rows = min(max(_TILE_ELEMENTS // columns, 1), _MOST_ROWS)
     product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0))

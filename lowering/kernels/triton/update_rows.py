@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.kernels.reference import check_terms
+from sparse_dispatch.lowering.kernels.reference.update_rows import check_terms
 from sparse_dispatch.lowering.kernels.triton.pointwise import jit_from_body, steps_source
 from sparse_dispatch.lowering.kernels.triton.segment_reduce import sum_segments
 from sparse_dispatch.lowering.updates import Rule, Update, needs_whole_rows, program_of

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from sparse_dispatch.lowering import epilogue
 from sparse_dispatch.lowering.dtypes import FLOATS, HALF, accumulation_dtype
-from sparse_dispatch.lowering.kernels import triton as kernels
+from sparse_dispatch.lowering.kernels.select import Kernels
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.updates import Terms, Update, row_mean
 
@@ -58,6 +58,7 @@ def adaptive(g, table, by_element, by_row, rate):
 
 
 def main():
+    kernels = Kernels("triton")
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
     row, col = Entries((torch.arange(400) % 9 == 0).long(), torch.arange(400) % 5).axes(

@@ -1,6 +1,5 @@
 """Each set of kernels against the reference in float64. Without a GPU, Triton's run in its interpreter."""
 
-import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -8,26 +7,12 @@ import torch
 
 from sparse_dispatch.lowering import epilogue
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.kernels import reference
+from sparse_dispatch.lowering.kernels.select import REFERENCE
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.updates import Terms, Update, row_mean
 from support import close, every_float
 
 COLUMNS = 11
-
-
-@pytest.fixture(params=["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
-def target(request):
-    if request.param != "cpu":
-        pytest.importorskip("triton")
-    if request.param == "interpreter" and torch.cuda.is_available():
-        pytest.skip("the kernels run on the GPU instead")
-    name = "cpu" if request.param == "cpu" else "triton"
-    return SimpleNamespace(
-        kernels=importlib.import_module(f"sparse_dispatch.lowering.kernels.{name}"),
-        device=torch.device("cuda:0" if request.param == "gpu" else "cpu"),
-        long_row=300 if request.param == "interpreter" else 9000,
-    )
 
 
 def axes(lengths, device, shuffled=False):
@@ -45,7 +30,7 @@ def check_segment_reduce(target, row, col, weights, x, program="return acc", ope
         row, col, weights, x, accumulation_dtype(x.dtype), program, operands, outputs
     )
     expected = [x.new_empty(shape, dtype=torch.float64) for _ in outputs]
-    reference.segment_reduce(row, col, weights, x, torch.float64, program, operands, expected)
+    REFERENCE.segment_reduce(row, col, weights, x, torch.float64, program, operands, expected)
     for output, oracle in zip(outputs, expected, strict=True):
         close(output, oracle)
 
@@ -64,9 +49,9 @@ def test_the_reference_is_the_dense_product():
         torch.randn(COLUMNS, 4).double(),
         torch.empty(3, 4).double(),
     )
-    reference.segment_reduce(row, col, weights, x, torch.float64, epilogue.IDENTITY, (), [output])
+    REFERENCE.segment_reduce(row, col, weights, x, torch.float64, epilogue.IDENTITY, (), [output])
     close(output, x.new_zeros(3, COLUMNS).index_put((row.ids, col.ids), weights, accumulate=True) @ x)
-    check_sampled_dot(SimpleNamespace(kernels=reference, device="cpu"), row, col, 5, torch.float32)
+    check_sampled_dot(SimpleNamespace(kernels=REFERENCE, device="cpu"), row, col, 5, torch.float32)
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 7, 8, 17, 64, 67, 200, 256])
@@ -175,7 +160,7 @@ def test_segment_argmax(target, dtype, width, sign):
     terms = (sign * weights[:, None].double() * x[col.ids]).cpu()
     members = [(row.ids.cpu() == i).nonzero().flatten() for i in range(row.size)]
     expected = [k[terms[k].argmax(0)].tolist() if len(k) else [row.nnz] * width for k in members]
-    for kernels in (target.kernels, reference):
+    for kernels in (target.kernels, REFERENCE):
         output = x.new_empty((row.size, width), dtype=torch.int64)
         kernels.segment_argmax(row, col, weights, x, sign, accumulation_dtype(dtype), output)
         assert output.tolist() == expected
@@ -201,7 +186,7 @@ def test_update_rows(target, dtype, width, grouped):
     tables = random(5, width + 1)[:, 1:], random(5, width).to(acc), random(5).abs().to(acc) + 1
     before = [t.double().reshape(5, -1).clone() for t in tables]
     expected = every_operation(g, *before, 0.5)
-    for kernels in (target.kernels, reference):
+    for kernels in (target.kernels, REFERENCE):
         copies = [
             torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).copy_(t) for t in tables
         ]
@@ -221,7 +206,7 @@ def assign(g, table):
 def test_stochastic_rounding(target, dtype, low, gap):
     g = torch.full((40, 103), low + 0.3 * gap, device=target.device)
     g[0, :4] = special = torch.tensor([torch.inf, -torch.inf, torch.nan, low])
-    for kernels in (target.kernels, reference):
+    for kernels in (target.kernels, REFERENCE):
         table = torch.zeros_like(g, dtype=dtype)
         kernels.update_rows(assign, [Update(Terms(None, None, None, g), [table], [], 7)], torch.float32)
         steps = (table[1:].double() - low) / gap
@@ -245,5 +230,5 @@ def test_repeat_indices(target, dtype):
     sources, steps, sizes = [None, source, None, source], [2 * nnz, 2, 1, 1], [3, nnz, 2, nnz]
     output, expected = source.new_empty((2, 4, 6 * nnz))
     target.kernels.repeat_indices(sources, steps, sizes, output)
-    reference.repeat_indices(sources, steps, sizes, expected)
+    REFERENCE.repeat_indices(sources, steps, sizes, expected)
     assert torch.equal(output, expected)

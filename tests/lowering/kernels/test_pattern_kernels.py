@@ -5,8 +5,9 @@ import scipy.sparse
 import torch
 
 import sparse_dispatch as sd
-from sparse_dispatch.lowering.kernels import cpu, reference
+from sparse_dispatch.lowering.kernels.cpu import sparse_product as cpu
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
+from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from support import close, every_float
 
