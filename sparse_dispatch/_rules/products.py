@@ -1,7 +1,7 @@
 """Every spelling of a matrix product in which one operand or both are sparse."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from sparse_dispatch._broadcast import before_broadcast
 from sparse_dispatch._checks import broadcast_shape, differ, same_device, same_shape
 from sparse_dispatch._contraction import contract
 from sparse_dispatch._entries import in_format
+from sparse_dispatch._layers import as_layer, suits_layer
 from sparse_dispatch._layout import CSR, Format
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.primitives.sparse_product import Matrix, sparse_product
 from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, surely, without_torch_function
@@ -66,7 +66,7 @@ def check_shapes(name: str, left: Tensor, right: Tensor, ranks: Ranks) -> None:
         raise OperandError(f"{name}: the batches have different sizes, {a[0]} and {b[0]}")
 
 
-def _is_matrix(x: Tensor) -> bool:
+def _is_matrix(x: Tensor) -> TypeGuard[SparseTensor]:
     return (
         isinstance(x, SparseTensor)
         and x._sparse_dims == 2
@@ -82,13 +82,33 @@ def _is_usual(a: Any, x: Any) -> bool:
     shape, values = a._contents.pattern.shape, a._contents.values
     return (
         values.dim() == 1
+        and a._contents.pattern.block is None
         and x.dim() in (1, 2)
         and (shape[1:], values.dtype, values.device) == (x.shape[:1], x.dtype, x.device)
     )
 
 
-def _along(entries: Entries, values: Tensor, rows: int, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """The matrix applied to dimension `dim` of `x`."""
+def _is_layer(x: Any, a: Any, transposed: bool, bias: Any) -> bool:
+    """Whether one kernel can compute x @ a.T + bias, or x @ a + bias if `transposed`, as they are."""
+    if isinstance(x, SparseTensor) or isinstance(bias, SparseTensor) or not _is_matrix(a):
+        return False
+    (outputs, inputs), values = a._pattern.shape[:: -1 if transposed else 1], a._stored
+    kind = (values.dtype, values.device)
+    return (
+        x.dim() > 0
+        and surely(x.size(-1) == inputs)
+        and (x.dtype, x.device) == kind
+        and (bias is None or (same_shape(bias.shape, (outputs,)) and (bias.dtype, bias.device) == kind))
+        and suits_layer(a, x, -1)
+    )
+
+
+def _along(a: SparseTensor, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """a @ x if `dim` is -2, and x @ a if it is -1."""
+    if suits_layer(a, x, dim):
+        return as_layer(a, dim == -1, x, dim, None, dtype)
+    entries, values, rows = a._pattern.entries, values_of(a), a._pattern.shape[dim]
+    entries = entries.transposed() if dim == -1 else entries
     if x.dim() == 1 or (x.dim() == 2 and dim == -2):
         return segment_reduce(entries, values, x, rows, dtype)
     x = x.movedim(dim, 0)
@@ -140,9 +160,9 @@ def _product(name: str, left: Any, right: Any, ranks: Ranks, wide: bool = False)
     if isinstance(left, SparseTensor) and isinstance(right, SparseTensor):
         return _of_sparse(name, left, right).to(dtype)
     if _is_matrix(left):
-        return _along(left._pattern.entries, values_of(left), left.size(0), right, -2, dtype)
+        return _along(left, right, -2, dtype)
     if _is_matrix(right):
-        return _along(right._pattern.entries.transposed(), values_of(right), right.size(1), left, -1, dtype)
+        return _along(right, left, -1, dtype)
     if isinstance(left, SparseTensor) or isinstance(right, SparseTensor):
         return _of_any(name, left, right).to(dtype)
     return torch.matmul(left, right)
@@ -193,6 +213,9 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @implements("addmm", "_sparse_addmm")
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    input, mat1, mat2 = map(_autocast, (input, mat1, mat2))
+    if beta == 1 and alpha == 1 and _is_layer(mat1, mat2, True, input) and mat1.dim() == 2:
+        return as_layer(cast(SparseTensor, mat2), True, mat1, -1, input, mat1.dtype)
     return _product_plus("addmm", input, mat1, mat2, (2, 2), beta, alpha)
 
 
@@ -208,6 +231,9 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alp
 
 @implements("linear")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    input, weight, bias = _autocast(input), _autocast(weight), _autocast(bias)
+    if _is_layer(input, weight, False, bias):
+        return as_layer(cast(SparseTensor, weight), False, input, -1, bias, input.dtype)
     if bias is None:
         return _product("linear", input, weight.t(), None)
     return _product_plus("linear", bias, input, weight.t(), None, 1, 1)

@@ -1,0 +1,41 @@
+"""How the Triton kernels on blocks use `tl.dot`."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_LEAST_SIDE, _LEAST_AREA = 4, 32  # of a block; smaller ones would be nearly all padding
+LEAST_TILE, _MOST_TILE = 16, 32
+
+
+@triton.jit
+def add_product(
+    acc: tl.tensor, left: tl.tensor, right: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    return tl.dot(left.to(OPERAND), right.to(OPERAND), acc, input_precision=PRECISION)
+
+
+def suits_dot(height: int, breadth: int, acc: torch.dtype) -> bool:
+    return acc == torch.float32 and min(height, breadth) >= _LEAST_SIDE and height * breadth >= _LEAST_AREA
+
+
+def dot_constants(height: int, breadth: int, left: Tensor, right: Tensor) -> dict[str, Any]:
+    """A block's shape, that of the tiles that cover it, and the arithmetic."""
+    halves = {torch.float16: tl.float16}
+    if isinstance(add_product, triton.JITFunction):  # the interpreter's bfloat16 arithmetic is wrong
+        halves[torch.bfloat16] = tl.bfloat16
+    allows_tf32 = (
+        left.dtype == right.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    )
+    down, across = (min(max(triton.next_power_of_2(n), LEAST_TILE), _MOST_TILE) for n in (height, breadth))
+    return {
+        "HEIGHT": height,
+        "BREADTH": breadth,
+        "DOWN": down,
+        "ACROSS": across,
+        "OPERAND": halves.get(left.dtype, tl.float32) if left.dtype == right.dtype else tl.float32,
+        "PRECISION": "tf32" if allows_tf32 else "ieee",
+    }

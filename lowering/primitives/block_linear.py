@@ -1,0 +1,151 @@
+"""block_linear: x @ W.T + bias, where entry k of W is the dense block blocks[k].
+
+The entries count rows and columns in blocks. An unstructured matrix has blocks of 1 x 1.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.batching import one_at_a_time
+from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
+from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.torch_internals import surely
+
+
+def block_axes(
+    name: str, entries: Entries, shape: tuple[int, int], block: tuple[int, int], device: torch.device
+) -> tuple[Axis, Axis]:
+    if min(block) < 1 or shape[0] % block[0] or shape[1] % block[1]:
+        raise OperandError(f"{name}: blocks of {block[0]} x {block[1]} do not tile a matrix of shape {shape}")
+    return entries.axes(shape[0] // block[0], shape[1] // block[1], device)
+
+
+def _empty_result(x: Tensor, outputs: int, by_column: bool, dtype: torch.dtype) -> Tensor:
+    if by_column:
+        return x.new_empty_strided((x.size(0), outputs), (1, torch.sym_max(x.size(0), 1)), dtype=dtype)
+    return x.new_empty((x.size(0), outputs), dtype=dtype)
+
+
+def _implementation(
+    row: Tensor | None,
+    col: Tensor | None,
+    layout: str,
+    blocks: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    by_column: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    device = x.device
+    if x.dim() != 2 or blocks.dim() != 3 or blocks.device != device:
+        raise OperandError(
+            f"block_linear: blocks of shape {tuple(blocks.shape)} on {blocks.device} cannot be applied to a "
+            f"{tuple(x.shape)} tensor on {device}"
+        )
+    if bias is not None and (bias.shape != (outputs,) or bias.device != device):
+        raise OperandError(
+            f"block_linear: {outputs} outputs on {device} cannot take a bias of shape {tuple(bias.shape)} "
+            f"on {bias.device}"
+        )
+    count, height, breadth = blocks.shape
+    entries = Entries(row, col, layout)
+    rows, columns = block_axes("block_linear", entries, (outputs, x.size(1)), (height, breadth), device)
+    if count != rows.nnz:
+        raise OperandError(f"block_linear: there are {count} blocks for {rows.nnz} entries")
+    output = _empty_result(x, outputs, by_column, dtype)
+    if not (count and output.numel()):
+        return output.zero_() if bias is None else output.copy_(bias)
+    acc = accumulation_dtype(x.dtype, blocks.dtype)
+    kernels_for(device, (x.dtype, blocks.dtype)).block_linear(rows, columns, blocks, x, bias, acc, output)
+    return output
+
+
+OPERATOR = define(
+    "block_linear(Tensor row, Tensor col, str layout, Tensor blocks, Tensor x, Tensor? bias, SymInt outputs, "
+    "bool by_column, ScalarType dtype) -> Tensor",
+    _implementation,
+    lambda row, col, layout, blocks, x, bias, *result: _empty_result(x, *result),
+)
+
+
+def is_by_column(x: Tensor) -> bool:
+    """So that a gradient can be laid out like its tensor."""
+    return surely(x.stride(0) == 1) and not surely(x.stride(1) == 1)
+
+
+class _BlockLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return OPERATOR(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        row, col, ctx.layout, blocks, x, bias, *ctx.result = inputs
+        ctx.set_materialize_grads(False)
+        ctx.like_x = x.size(1), is_by_column(x), x.dtype
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.save_for_forward(row, col, blocks, x)
+        ctx.save_for_backward(row, col, blocks, x if ctx.needs_input_grad[3] else None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Each is the other's derivative.
+        from sparse_dispatch.lowering.primitives.sampled_blocks import sampled_blocks
+
+        row, col, blocks, x = ctx.saved_tensors
+        entries, grad_blocks, grad_x, grad_bias = Entries(row, col, ctx.layout), None, None, None
+        if grad is not None and ctx.needs_input_grad[3]:
+            grad_blocks = sampled_blocks(entries, grad, x, blocks.size(1), blocks.size(2), blocks.dtype)
+        if grad is not None and ctx.needs_input_grad[4]:
+            grad_x = block_linear(entries.transposed(), blocks.mT, grad, None, *ctx.like_x)
+        if grad is not None and ctx.needs_input_grad[5]:
+            grad_bias = grad.sum(0, dtype=accumulation_dtype(grad.dtype)).to(ctx.bias_dtype)
+        return None, None, None, grad_blocks, grad_x, grad_bias, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        row, col, blocks, x = ctx.saved_tensors
+        entries, (by_blocks, by_x, by_bias) = Entries(row, col, ctx.layout), tangents[3:6]
+        pairs = [(blocks, by_x)] * (by_x is not None) + [(by_blocks, x)] * (by_blocks is not None)
+        terms = [block_linear(entries, *pair, None, *ctx.result) for pair in pairs]
+        if by_bias is not None:
+            terms.append(by_bias.to(ctx.result[2]).expand(x.size(0), -1).contiguous())
+        return functools.reduce(torch.add, terms)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        if any(dim is not None for dim in (*dims[:4], dims[5])):
+            return one_at_a_time(_BlockLinear.apply, info, dims, arguments), 0
+        x = arguments[4].movedim(dims[4], 0)  # the batch becomes more samples
+        flat = _BlockLinear.apply(*arguments[:4], x.flatten(0, 1), *arguments[5:])
+        return flat.unflatten(0, x.shape[:2]), 0
+
+
+def block_linear(
+    entries: Entries,
+    blocks: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    by_column: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Differentiable, for real dtypes. Sums in float32 or wider, and rounds once, to `dtype` or that of `x`.
+
+    With `by_column`, the transpose of the result is contiguous.
+    """
+    call: Callable[..., Tensor]
+    if can_skip_operators(blocks, x, x if bias is None else bias) and entries.are_in_memory():
+        call = _implementation
+    else:
+        call = _BlockLinear.apply if needs_autograd(blocks, x, bias) else OPERATOR
+    return call(*entries, blocks, x, bias, outputs, by_column, dtype or x.dtype)

@@ -1,0 +1,89 @@
+"""sampled_blocks: out[k] is the block of p.T @ q at entry k, whose row and column count in blocks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.primitives.batching import one_at_a_time
+from sparse_dispatch.lowering.primitives.block_linear import block_axes, block_linear, is_by_column
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.matrix import Entries
+
+
+def _implementation(
+    row: Tensor, col: Tensor, layout: str, p: Tensor, q: Tensor, height: int, breadth: int, dtype: torch.dtype
+) -> Tensor:
+    if p.dim() != 2 or q.dim() != 2 or p.size(0) != q.size(0) or p.device != q.device:
+        raise OperandError(
+            f"sampled_blocks: the columns of a {tuple(p.shape)} tensor on {p.device} do not match those of a "
+            f"{tuple(q.shape)} tensor on {q.device}"
+        )
+    entries, shape = Entries(row, col, layout), (p.size(1), q.size(1))
+    rows, columns = block_axes("sampled_blocks", entries, shape, (height, breadth), p.device)
+    output = p.new_empty((rows.nnz, height, breadth), dtype=dtype)
+    if not (rows.nnz and p.size(0)):
+        return output.zero_()
+    acc = accumulation_dtype(p.dtype, q.dtype)
+    kernels_for(p.device, (p.dtype, q.dtype)).sampled_blocks(rows, columns, p, q, acc, output)
+    return output
+
+
+def _fake(
+    row: Tensor, col: Tensor, layout: str, p: Tensor, q: Tensor, height: int, breadth: int, dtype: torch.dtype
+) -> Tensor:
+    count = Entries(row, col, layout).nnz(p.size(1) // height, q.size(1) // breadth)
+    return p.new_empty((count, height, breadth), dtype=dtype)
+
+
+OPERATOR = define(
+    "sampled_blocks(Tensor row, Tensor col, str layout, Tensor p, Tensor q, SymInt height, SymInt breadth, "
+    "ScalarType dtype) -> Tensor",
+    _implementation,
+    _fake,
+)
+
+
+class _SampledBlocks(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return OPERATOR(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        row, col, ctx.layout, p, q, *ctx.result = inputs
+        ctx.save_for_forward(row, col, p, q)
+        ctx.save_for_backward(row, col, p, q)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        row, col, p, q = ctx.saved_tensors
+        entries, grad_p, grad_q = Entries(row, col, ctx.layout), None, None
+        if ctx.needs_input_grad[3]:
+            grad_p = block_linear(entries, grad, q, None, p.size(1), is_by_column(p), p.dtype)
+        if ctx.needs_input_grad[4]:
+            grad_q = block_linear(entries.transposed(), grad.mT, p, None, q.size(1), is_by_column(q), q.dtype)
+        return None, None, None, grad_p, grad_q, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        row, col, p, q = ctx.saved_tensors
+        entries = Entries(row, col, ctx.layout)
+        by_p = sampled_blocks(entries, tangents[3], q, *ctx.result)
+        return by_p + sampled_blocks(entries, p, tangents[4], *ctx.result)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        return one_at_a_time(_SampledBlocks.apply, info, dims, arguments), 0
+
+
+def sampled_blocks(
+    entries: Entries, p: Tensor, q: Tensor, height: int, breadth: int, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Differentiable, for real dtypes. Sums in float32 or wider, and rounds once, to `dtype` or as `p`."""
+    call = _SampledBlocks.apply if needs_autograd(p, q) else OPERATOR
+    result: Tensor = call(*entries, p, q, height, breadth, dtype or p.dtype)
+    return result
