@@ -19,7 +19,6 @@ from sparse_dispatch.lowering.kernels.triton.block_tiles import (
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 from sparse_dispatch.lowering.primitives.matrix import as_rows
 
-_DOT_SAMPLES = 64
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_OUTPUTS, _UNROLL = 512, 64, 64, 2
 
 
@@ -138,15 +137,14 @@ def block_linear(
     matrix = (row.grouping.offsets, row.grouped_ids(col), row.grouping.order, blocks, blocks.stride())
     result = (None if bias is None else bias.contiguous(), output, output.stride(), samples)
     if suits_dot(height, breadth, acc):
-        constants = dot_constants(height, breadth, x, blocks)
-        most = _DOT_SAMPLES
-        if constants["OPERAND"] == tl.float32:  # larger tiles spill, sooner where their loads are ragged
-            is_ragged = height % LEAST_TILE or breadth % LEAST_TILE
-            constants["ACROSS"], most = LEAST_TILE, LEAST_TILE if is_ragged else _DOT_SAMPLES // 2
-        tile = min(max(triton.next_power_of_2(samples), LEAST_TILE), most)
-        programs = triton.cdiv(samples, tile) * row.size * triton.cdiv(height, constants["DOWN"])
+        constants = dot_constants(samples, height, breadth, x, blocks)
+        if constants["OPERAND"] == tl.float32:  # a longer step spills
+            constants["ACROSS"] = LEAST_TILE
+        programs = (
+            triton.cdiv(samples, constants["SAMPLES"]) * row.size * triton.cdiv(height, constants["DOWN"])
+        )
         arguments = (*matrix, x, x.stride(), *result, row.size)
-        return launch(block_linear_kernel, x.device, programs, *arguments, **constants, SAMPLES=tile)
+        return launch(block_linear_kernel, x.device, programs, *arguments, **constants)
     features = as_rows(x.t())
     tile = min(triton.next_power_of_2(samples), _MOST_SAMPLES)
     rows = min(_TILE_ELEMENTS // tile, _MOST_OUTPUTS)

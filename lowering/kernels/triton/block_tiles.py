@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 _LEAST_SIDE, _LEAST_AREA = 4, 32  # of a block; smaller ones would be nearly all padding
-LEAST_TILE, _MOST_TILE = 16, 32
+LEAST_TILE, _MOST_TILE, _MOST_SAMPLES = 16, 32, 64
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def suits_dot(height: int, breadth: int, acc: torch.dtype) -> bool:
     return acc == torch.float32 and min(height, breadth) >= _LEAST_SIDE and height * breadth >= _LEAST_AREA
 
 
-def dot_constants(height: int, breadth: int, left: Tensor, right: Tensor) -> dict[str, Any]:
+def dot_constants(samples: int, height: int, breadth: int, left: Tensor, right: Tensor) -> dict[str, Any]:
     """A block's shape, that of the tiles that cover it, and the arithmetic."""
     halves = {torch.float16: tl.float16}
     if isinstance(add_product, triton.JITFunction):  # the interpreter's bfloat16 arithmetic is wrong
@@ -30,12 +30,17 @@ def dot_constants(height: int, breadth: int, left: Tensor, right: Tensor) -> dic
     allows_tf32 = (
         left.dtype == right.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )
-    down, across = (min(max(triton.next_power_of_2(n), LEAST_TILE), _MOST_TILE) for n in (height, breadth))
+    # Larger tiles than these spill registers, soonest in float32 and where they overhang a block.
+    down, across = (LEAST_TILE if side % _MOST_TILE else _MOST_TILE for side in (height, breadth))
+    operand = halves.get(left.dtype, tl.float32) if left.dtype == right.dtype else tl.float32
+    is_ragged = height % LEAST_TILE or breadth % LEAST_TILE
+    most_samples = _MOST_SAMPLES if operand != tl.float32 else LEAST_TILE if is_ragged else _MOST_TILE
     return {
+        "SAMPLES": min(max(triton.next_power_of_2(samples), LEAST_TILE), most_samples),
         "HEIGHT": height,
         "BREADTH": breadth,
         "DOWN": down,
         "ACROSS": across,
-        "OPERAND": halves.get(left.dtype, tl.float32) if left.dtype == right.dtype else tl.float32,
+        "OPERAND": operand,
         "PRECISION": "tf32" if allows_tf32 else "ieee",
     }

@@ -10,7 +10,6 @@ from sparse_dispatch.lowering.kernels.triton.block_tiles import add_product, dot
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 from sparse_dispatch.lowering.primitives.matrix import as_rows
 
-_DOT_SAMPLES = 32
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_ENTRIES = 1024, 64, 128
 
 
@@ -87,12 +86,10 @@ def sampled_entries_kernel(
 def sampled_blocks(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype, output: Tensor) -> None:
     samples, (count, height, breadth) = p.size(0), output.shape
     if suits_dot(height, breadth, acc):
-        constants = dot_constants(height, breadth, p, q)
+        constants = dot_constants(samples, height, breadth, p, q)
         programs = count * triton.cdiv(height, constants["DOWN"]) * triton.cdiv(breadth, constants["ACROSS"])
         arguments = (row.ids, col.ids, p, p.stride(), q, q.stride(), samples, output)
-        return launch(
-            sampled_blocks_kernel, p.device, programs, *arguments, **constants, SAMPLES=_DOT_SAMPLES
-        )
+        return launch(sampled_blocks_kernel, p.device, programs, *arguments, **constants)
     p, q = as_rows(p.t()), as_rows(q.t())  # so that neighbouring threads read neighbouring samples
     tile = min(triton.next_power_of_2(samples), _MOST_SAMPLES)
     entries = min(_TILE_ELEMENTS // tile, _MOST_ENTRIES)

@@ -93,11 +93,11 @@ def test_tf32_follows_the_setting_of_torch():
     from sparse_dispatch.lowering.kernels.triton.block_tiles import dot_constants
 
     x = torch.ones(1)
-    assert dot_constants(32, 32, x, x)["PRECISION"] == "ieee"
+    assert dot_constants(1, 32, 32, x, x)["PRECISION"] == "ieee"
     settings = torch.backends.cuda.matmul
     before, settings.fp32_precision = settings.fp32_precision, "tf32"
     try:
-        assert dot_constants(32, 32, x, x)["PRECISION"] == "tf32"
-        assert dot_constants(32, 32, x, x.half())["PRECISION"] == "ieee"
+        assert dot_constants(1, 32, 32, x, x)["PRECISION"] == "tf32"
+        assert dot_constants(1, 32, 32, x, x.half())["PRECISION"] == "ieee"
     finally:
         settings.fp32_precision = before
