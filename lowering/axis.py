@@ -5,8 +5,8 @@ No kernel reads a caller's index tensor. It reads an Axis: a private copy, narro
 fits, and checked when it was taken. The Axis also keeps what is costly to derive, such as the grouping
 that a transposed product needs.
 
-An Axis is found by the address of the caller's tensor, or among the latest few, and is used only if the
-contents agree.
+On a GPU each use takes a new one; see Note [The device decides]. Elsewhere an Axis is found by the address of
+the caller's tensor, or among the latest few, and is used only if the contents agree.
 Version counters would not do: a native sparse tensor does not share them with the tensors that it was
 built from, and NumPy, `.data` and Inductor's reuse of buffers all write without counting.
 
@@ -25,7 +25,15 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid, line_of_each, same_indices, sort_keys
+from sparse_dispatch.lowering.kernels.groupings import grouping_of
+from sparse_dispatch.lowering.kernels.indices import (
+    copy_if_valid,
+    line_of_each,
+    offsets_of,
+    same_indices,
+    sort_keys,
+)
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
 
 T = TypeVar("T")
 
@@ -47,6 +55,8 @@ class Axis:
 
     `stored` holds one id for each entry, or offsets if `compressed`. None means that entry k has id k.
     """
+
+    original: Tensor | None = None  # on a GPU, what `stored` was copied from
 
     def __init__(
         self, stored: Tensor | None, size: int, nnz: int, device: torch.device, compressed: bool = False
@@ -78,6 +88,8 @@ class Axis:
             return Grouping(self._arange(self.nnz + 1), None)
         if self.compressed:
             return Grouping(self.stored, None)
+        if runs_triton(self.device):
+            return Grouping(*grouping_of(self.stored, self.size, self.original))
         ids, order = (self.stored, None) if self.in_order else sort_keys(self.stored, self.size)
         return Grouping(offsets_of(ids, self.size, index_dtype(self.nnz)), order)
 
@@ -102,17 +114,14 @@ class Axis:
         order = self.grouping.order
         if other.stored is None:
             return order
-        return other.ids if order is None else self.derive("ids", other, lambda: other.ids[order])
+        return (
+            other.ids
+            if order is None
+            else self.derive("ids", other, lambda: other.ids.index_select(0, order))
+        )
 
 
-def offsets_of(sorted_ids: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-    bounds = torch.arange(size + 1, dtype=index_dtype(size), device=sorted_ids.device)
-    return torch.searchsorted(sorted_ids.contiguous(), bounds, out_int32=dtype == torch.int32)
-
-
-def _checked_ids(ids: Tensor, size: int, nnz: int, name: str, from_end: bool) -> Tensor:
-    if ids.numel() != nnz:
-        raise PatternError(f"there are {ids.numel()} {name} indices for {nnz} entries")
+def _ids_or_error(ids: Tensor, size: int, name: str, from_end: bool) -> Tensor:
     if (copy := copy_if_valid(ids, size, index_dtype(size))) is not None:
         return copy
     outside = (ids.long() < -size * from_end) | (ids.long() >= size)
@@ -124,10 +133,7 @@ def _checked_ids(ids: Tensor, size: int, nnz: int, name: str, from_end: bool) ->
     )
 
 
-def checked_offsets(offsets: Tensor, size: int, nnz: int, name: str, dtype: torch.dtype) -> Tensor:
-    """A copy."""
-    if offsets.numel() != size + 1:
-        raise PatternError(f"{size} {name}s need {size + 1} {name} offsets, but there are {offsets.numel()}")
+def _offsets_or_error(offsets: Tensor, nnz: int, name: str, dtype: torch.dtype) -> Tensor:
     if int(offsets[0]) != 0:
         raise PatternError(f"{name} offsets must start at 0, but start at {int(offsets[0])}")
     copy = copy_if_valid(offsets, nnz + 1, dtype, are_offsets=True)
@@ -144,16 +150,45 @@ def checked_offsets(offsets: Tensor, size: int, nnz: int, name: str, dtype: torc
     )
 
 
-def _checked_copy(indices: Tensor, size: int, nnz: int, compressed: bool, name: str, from_end: bool) -> Axis:
+def asserted_ids(ids: Tensor, size: int, dtype: torch.dtype, what: str, form: str = "ids") -> Tensor:
+    """A copy on a GPU, where a bad id fails a device-side assertion."""
+    problem = f"{what} is out of range for a dimension of size {size}"
+    if not size and len(ids) and form != "terms":  # no id could stand in for a bad one
+        raise IndexRangeError(problem)
+    copy: Tensor = kernels_on(ids.device).asserted_copy(ids, size, dtype, problem, form)
+    return copy
+
+
+def checked_offsets(
+    offsets: Tensor, size: int, nnz: int, name: str, dtype: torch.dtype, wait: bool = False
+) -> Tensor:
+    """A copy. On a GPU, bad offsets fail a device-side assertion, unless the host is to `wait` and raise."""
+    if offsets.numel() != size + 1 or size < 0:
+        raise PatternError(f"{size} {name}s need {size + 1} {name} offsets, but there are {offsets.numel()}")
+    if wait or not runs_triton(offsets.device):
+        return _offsets_or_error(offsets, nnz, name, dtype)
+    problem = f"{name} offsets must run from 0 to the number of entries, {nnz}, and not decrease"
+    copy: Tensor = kernels_on(offsets.device).asserted_copy(offsets, nnz + 1, dtype, problem, "offsets")
+    return copy
+
+
+def _checked_copy(
+    indices: Tensor, size: int, nnz: int, compressed: bool, name: str, from_end: bool, wait: bool
+) -> Axis:
     if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
         raise PatternError(
             f"{name} indices must be 1-D int32 or int64, not {indices.dim()}-D {indices.dtype}"
         )
     if compressed:
-        return Axis(
-            checked_offsets(indices, size, nnz, name, index_dtype(nnz)), size, nnz, indices.device, True
-        )
-    return Axis(_checked_ids(indices, size, nnz, name, from_end), size, nnz, indices.device)
+        copy = checked_offsets(indices, size, nnz, name, index_dtype(nnz), wait)
+    elif indices.numel() != nnz:
+        raise PatternError(f"there are {indices.numel()} {name} indices for {nnz} entries")
+    elif wait:
+        copy = _ids_or_error(indices, size, name, from_end)
+    else:
+        form = "from_end" if from_end else "ids"
+        copy = asserted_ids(indices, size, index_dtype(size), f"a {name} index", form)
+    return Axis(copy, size, nnz, indices.device, compressed)
 
 
 _by_address: OrderedDict[Hashable, tuple[Axis, object]] = OrderedDict()
@@ -169,12 +204,23 @@ def _remember(kind: Hashable, axis: Axis) -> None:
 
 
 def axis_of(
-    indices: Tensor, size: int, nnz: int, compressed: bool, name: str, from_end: bool = False
+    indices: Tensor,
+    size: int,
+    nnz: int,
+    compressed: bool,
+    name: str,
+    from_end: bool = False,
+    wait: bool = False,
 ) -> Axis:
     """The checked Axis for an index tensor; `name` is what an error calls its dimension.
 
     With `from_end`, negative ids count from the end. Their copy never equals them, so it is not reused.
+    On a GPU, bad indices fail a device-side assertion, unless the host is to `wait` and raise.
     """
+    if runs_triton(indices.device):
+        fresh = _checked_copy(indices, size, nnz, compressed, name, from_end, wait)
+        fresh.original = indices
+        return fresh
     kind = (indices.shape, indices.dtype, indices.device, size, nnz, compressed)
     key = (indices.data_ptr(), kind)
     entry = _by_address.pop(key, None)
@@ -183,7 +229,7 @@ def axis_of(
         return entry[0]
 
     axis = next((axis for k, axis in _recent if k == kind and axis.holds(indices)), None)
-    axis = axis or _checked_copy(indices, size, nnz, compressed, name, from_end)
+    axis = axis or _checked_copy(indices, size, nnz, compressed, name, from_end, wait=True)
     _remember(kind, axis)
     forget = _by_address.pop  # bound now: a storage can outlive this module's globals
     _by_address[key] = axis, weakref.ref(indices.untyped_storage(), lambda _: forget(key, None))
@@ -193,12 +239,14 @@ def axis_of(
     return axis
 
 
-def axes_of(indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None) -> list[Axis]:
+def axes_of(
+    indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None, wait: bool = False
+) -> list[Axis]:
     """One Axis for each sparse dimension; dimension `compressed` is given by offsets."""
     nnz = indices[1 if compressed == 0 else 0].numel()
     names = ("row", "column") if len(sizes) == 2 else [f"dimension {dim}" for dim in range(len(sizes))]
     return [
-        axis_of(tensor, size, nnz, dim == compressed, name)
+        axis_of(tensor, size, nnz, dim == compressed, name, wait=wait)
         for dim, (tensor, size, name) in enumerate(zip(indices, sizes, names, strict=True))
     ]
 

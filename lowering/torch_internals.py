@@ -88,6 +88,29 @@ def outside_every_mode() -> Iterator[None]:
         yield
 
 
+def watching_operators(watch: Callable[[str, Any, Callable[[], Any]], Any]) -> AbstractContextManager[Any]:
+    """watch(name, arguments, call) runs in place of each ATen operator on the CPU, even inside our own."""
+    below_python = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+    class Watching(_python_dispatch.TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # or Dynamo would run eagerly
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if any(kind is not Tensor for kind in types):
+                return NotImplemented
+            if (name := aten_name(func)) is not None:
+                return watch(name, (args, kwargs), lambda: func(*args, **kwargs))
+            if func.namespace != "sparse_dispatch":
+                return func(*args, **kwargs)
+            with self:
+                return func.redispatch(below_python, *args, **kwargs)
+
+    return Watching()
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Whether a real tensor's values are not in its memory, as for some gradients that are all zero."""
     return tensor.is_neg() or tensor._is_zerotensor() or is_transformed(tensor)

@@ -14,6 +14,10 @@ from sparse_dispatch.lowering.epilogue import Argument, Epilogue, Step
 Rule = Callable[..., tuple[Any, ...]]
 
 
+# On a GPU, the id of a term that does not count. Leaving such terms out would make a size depend on the data.
+SKIPPED = -(2**62)
+
+
 class Terms(NamedTuple):
     """Row ids[k] has the term weights[k] * x[sources[k]], and its terms add. Indices are int64.
 

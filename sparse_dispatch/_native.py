@@ -26,17 +26,17 @@ def compressed_arrays(native: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return native.crow_indices(), native.col_indices(), native.values()
 
 
-def contents_of(native: Tensor) -> Contents:
+def contents_of(native: Tensor, wait: bool = True) -> Contents:
     """Checked, and sharing the tensor's memory."""
     native = native.detach().resolve_conj()
     if native.layout != COO:
         arrays = [t.detach() for t in compressed_arrays(native)]
         pattern, values = _compressed.from_arrays(native.layout, native.shape, *arrays, True)  # type: ignore[call-arg, arg-type]
-        return Contents(pattern.checked(), values)
+        return Contents(pattern.checked(wait), values)
     matrix, values = native_coo_parts(native)
     pattern = Pattern.coo(
         matrix.detach(), native.shape[: native.sparse_dim()], native.is_coalesced()
-    ).checked()
+    ).checked(wait)
     if values.shape != (pattern.nnz, *native.shape[len(pattern.shape) :]):
         raise PatternError(
             f"a tensor of shape {tuple(native.shape)} with {pattern.nnz} entries cannot have values of "
@@ -134,12 +134,12 @@ def _keep_differentiable(node: Any) -> None:
     node.metadata["sparse_dispatch"] = node.register_hook(recompute)
 
 
-def wrap_tensor(x: Tensor) -> Tensor:
+def wrap_tensor(x: Tensor, wait: bool = True) -> Tensor:
     """A native sparse tensor as a SparseTensor; anything else as it is."""
     if isinstance(x, SparseTensor) or not is_sparse(x):
         return x
     if not tracks_gradient(x):
-        return SparseTensor._holding(contents_of(x))
+        return SparseTensor._holding(contents_of(x, wait))
     stock_cannot_add = x.is_leaf and (
         x.dtype in HALF or not (x.layout == COO or (x.layout, x.dim()) == (CSR, 2))
     )

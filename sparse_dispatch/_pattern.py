@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, NAMES, TRANSPOSED, WITHOUT_BLOCKS, Format
+from sparse_dispatch.lowering.axis import axes_of
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.indices import check_indices, compress_ids, expand_offsets
 from sparse_dispatch.lowering.primitives.matrix import Entries
 
@@ -105,13 +107,19 @@ class Pattern:
         offsets = compress_ids(ravel(ids[:-1], shape[:-1]), math.prod(shape[:-1]))
         return Pattern.compressed(layout, shape, offsets, ids[-1])
 
-    def checked(self) -> "Pattern":
-        """Raises if the indices are malformed, and drops a false claim that they are coalesced."""
+    def checked(self, wait: bool = True) -> "Pattern":
+        """Raises if the indices are malformed, and drops a false claim that they are coalesced.
+
+        If the host is not to `wait` for a GPU, the device asserts, and the claim is tested when it is read.
+        """
         claimed, sizes = self.is_coalesced, self.shape
         if not sizes:
             return dataclasses.replace(self, coalesced=claimed and self.nnz < 2)
         if self.layout != COO:
             sizes = (math.prod(self.lines), self.line_length)[:: -1 if self.compressed_dim else 1]
+        if not wait and runs_triton(self.device):
+            axes_of(self.indices, sizes, self.compressed_dim)
+            return dataclasses.replace(self, coalesced=claimed and (lambda: self.checked().is_coalesced))
         holds = check_indices(self.indices, sizes, self.compressed_dim, claimed)
         return self if holds == claimed else dataclasses.replace(self, coalesced=False)
 

@@ -23,10 +23,23 @@ from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper
-from sparse_dispatch.lowering.updates import Terms
+from sparse_dispatch.lowering.updates import SKIPPED, Terms
 
 
-def concatenated(parts: Sequence[Terms]) -> Terms:
+class PaddedTerms(Terms):
+    """Some of the ids may be SKIPPED."""
+
+
+def selected(terms: Terms, kept: Tensor) -> Terms:
+    where = kept.nonzero().flatten()
+    ids, sources, weights = (t if t is None else t[where] for t in terms[:3])
+    return Terms(ids, sources, weights, terms.x[where] if sources is None else terms.x)
+
+
+def concatenated(parts: Sequence[Terms], padded: bool = False) -> Terms:
+    """Skipped terms are dropped, for which the host waits, unless the result may be `padded`."""
+    if not padded:
+        parts = [selected(p, p.ids != SKIPPED) if isinstance(p, PaddedTerms) else p for p in parts]  # type: ignore[arg-type]
     if len(parts) == 1:
         return parts[0]
     x, sources, weights = torch.cat([part.x for part in parts]), None, None

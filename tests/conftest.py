@@ -1,25 +1,54 @@
+import importlib.util
 import os
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    max_examples=40,
-    deadline=None,
-    database=None,
-    suppress_health_check=HealthCheck,
-)
-settings.load_profile("quick")
+# `make test-gpu` runs where these may be missing.
+OPTIONAL = ("hypothesis", "numpy", "scipy", "torch_geometric")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
+    if config.getoption("--gpu") and not importlib.util.find_spec("hypothesis"):
+        # Tests that it drives are skipped, and the others in their files still run.
+        sys.modules["hypothesis"] = mock.MagicMock(
+            given=lambda *_, **__: pytest.mark.skip("needs hypothesis")
+        )
+        sys.modules["hypothesis"].settings = lambda *_, **__: lambda test: test
+        return
+    from hypothesis import HealthCheck, settings
+
+    quick = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
+    settings.register_profile("quick", **quick, suppress_health_check=HealthCheck)
+    settings.load_profile("quick")
+
+
+class ModuleWithOptionalImports(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if (name := (getattr(error.__cause__, "name", None) or "").partition(".")[0]) in OPTIONAL:
+                pytest.skip(f"needs {name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("--gpu"):
+        return ModuleWithOptionalImports.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="insist on a CUDA device, but on no optional package")
     parser.addoption("--every-sample", action="store_true", help="run all of OpInfo, not a seeded sample")
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to check against SciPy")
 
@@ -42,6 +71,33 @@ def every_fallback_is_the_first(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def short_pieces(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("sparse_dispatch.lowering.kernels.triton.schedule.PIECE", 8)
+
+
+@pytest.fixture
+def interpreted():
+    """CPU tensors take the GPU's path, with its kernels in Triton's interpreter."""
+    from sparse_dispatch.lowering.kernels.select import on_cpu_use
+
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the kernels run on the GPU instead")
+    with on_cpu_use("triton"):
+        yield
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    """A device on which the GPU's path runs."""
+    if request.param == "cuda":
+        return torch.device("cuda:0")
+    request.getfixturevalue("interpreted")
+    return torch.device("cpu")
 
 
 @pytest.fixture

@@ -91,23 +91,33 @@ def _environment() -> str:
     return f"{digest_of(CSRC)} {torch.__version__} {platform.machine()} {platform.libc_ver()}"
 
 
-def compile_source(source: str, flags: Sequence[str], library: Path) -> None:
-    """The library appears whole or not at all, so a killed build leaves nothing that could be loaded."""
+def compile_with(program: Sequence[str], name: str, source: str, flags: Sequence[str], library: Path) -> str:
+    """Returns the compiler's messages. The library appears whole or not at all, even if a build is killed."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        source_file, built = Path(scratch, "kernel.cpp"), Path(scratch, library.name)
+        source_file, built = Path(scratch, name), Path(scratch, library.name)
         source_file.write_text(source)
-        command = [*compiler(), str(source_file), f"-I{CSRC}", *flags, "-o", str(built)]
+        command = [*program, str(source_file), f"-I{CSRC}", *flags, "-o", str(built)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if result.returncode or not built.exists():
             raise BuildError(f"{command[0]} failed ({result.stderr.strip()[-1000:] or result.returncode})")
         built.replace(library)
+    return result.stderr
+
+
+def compile_source(source: str, flags: Sequence[str], library: Path) -> None:
+    compile_with(compiler(), "kernel.cpp", source, flags, library)
 
 
 def _load(source: str, name: str) -> ctypes.CDLL:
+    flags = _flags(source)
+    recipe = source, flags, os.environ.get("CXX")
+    return load_cached(name, recipe, lambda library: compile_source(source, flags, library))
+
+
+def load_cached(name: str, recipe: object, compile_to: Callable[[Path], object]) -> ctypes.CDLL:
     from filelock import FileLock  # torch depends on it
 
-    flags = _flags(source)
-    key = hashlib.sha256(repr((source, flags, os.environ.get("CXX"), _environment())).encode()).hexdigest()
+    key = hashlib.sha256(repr((recipe, _environment())).encode()).hexdigest()
     library = _cache_folder() / f"{name}-{key[:32]}.so"
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(library))
@@ -115,30 +125,30 @@ def _load(source: str, name: str) -> ctypes.CDLL:
         with FileLock(library.with_suffix(".lock")):
             with contextlib.suppress(OSError):  # another process may have built it meanwhile
                 return ctypes.CDLL(str(library))
-            compile_source(source, flags, library)
+            compile_to(library)
             return ctypes.CDLL(str(library))
     except OSError as error:
-        _warn_once(
+        warn_once(
             "cache",
             f"cannot keep kernels in {library.parent} ({error.strerror or error}), so each process builds "
             "its own. Set SPARSE_DISPATCH_CACHE_DIR to a writable folder.",
         )
     with tempfile.TemporaryDirectory() as folder:
-        compile_source(source, flags, Path(folder, library.name))
+        compile_to(Path(folder, library.name))
         return ctypes.CDLL(str(Path(folder, library.name)))
 
 
 _warned: set[str] = set()
 
 
-def _warn_once(topic: str, message: str) -> None:
+def warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
         warnings.warn(f"sparse_dispatch: {message}", stacklevel=2)
 
 
 def _warn_no_kernels(cause: Exception) -> None:
-    _warn_once(
+    warn_once(
         "compiler",
         f"cannot build the CPU kernels: {cause}. The slower reference path runs instead. "
         "Install g++ or clang++, or point CXX at a C++ compiler.",

@@ -1,4 +1,4 @@
-"""Work on index tensors: a C++ kernel on the CPU, ATen elsewhere."""
+"""Work on index tensors: a C++ kernel on the CPU, Triton or CUB on a GPU, ATen elsewhere."""
 
 import functools
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.kernels import cub
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES, Kernel, build
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
 
 DIGIT_BITS = 11
 
@@ -18,7 +20,7 @@ def _same_indices_kernel(original: torch.dtype, copy: torch.dtype) -> Kernel | N
 
 
 def same_indices(original: Tensor, copy: Tensor) -> bool:
-    kernel = _same_indices_kernel(original.dtype, copy.dtype) if original.is_cpu else None
+    kernel = _same_indices_kernel(original.dtype, copy.dtype) if runs_cpp(original) else None
     if kernel is None:
         return bool((original == copy).all())
     threads = torch.get_num_threads()
@@ -34,8 +36,8 @@ def _copy_kernel(original: torch.dtype, copy: torch.dtype, are_offsets: bool) ->
 def copy_if_valid(
     indices: Tensor, bound: int, dtype: torch.dtype, are_offsets: bool = False
 ) -> Tensor | None:
-    """A contiguous copy, if all indices lie in [0, bound) and offsets do not decrease."""
-    kernel = _copy_kernel(indices.dtype, dtype, are_offsets) if indices.is_cpu else None
+    """A contiguous copy, if all indices lie in [0, bound) and offsets do not decrease. It waits for a GPU."""
+    kernel = _copy_kernel(indices.dtype, dtype, are_offsets) if runs_cpp(indices) else None
     if kernel is None:
         invalid = (indices < 0) | (indices.long() >= bound)
         if are_offsets:
@@ -55,7 +57,9 @@ def _expand_kernel(offset: torch.dtype, id: torch.dtype) -> Kernel | None:
 
 def line_of_each(offsets: Tensor, nnz: int, dtype: torch.dtype) -> Tensor:
     """From offsets that are checked and contiguous."""
-    kernel = _expand_kernel(offsets.dtype, dtype) if offsets.is_cpu else None
+    if runs_triton(offsets.device):
+        return kernels_on(offsets.device).line_of_each(offsets, nnz, dtype)  # type: ignore[no-any-return]
+    kernel = _expand_kernel(offsets.dtype, dtype) if runs_cpp(offsets) else None
     if kernel is None:
         return torch.repeat_interleave(offsets.diff(), output_size=nnz).to(dtype)
     ids = offsets.new_empty(nnz, dtype=dtype)
@@ -74,7 +78,11 @@ def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     count, threads = keys.numel(), torch.get_num_threads()
     key_bits, position_bits = max(bound - 1, 1).bit_length(), count.bit_length()
     order_dtype = index_dtype(count)
-    kernel = _sort_kernel(keys.dtype, order_dtype) if keys.is_cpu and key_bits + position_bits <= 64 else None
+    if cub.serves(keys):
+        return cub.sort_keys(keys, key_bits)
+    kernel = (
+        _sort_kernel(keys.dtype, order_dtype) if runs_cpp(keys) and key_bits + position_bits <= 64 else None
+    )
     if kernel is None:
         ordered, order = keys.sort(stable=True)
         return ordered, order.to(order_dtype)
@@ -85,3 +93,18 @@ def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     pointers = [t.data_ptr() for t in (keys, ordered, order, scratch, cursors)]
     kernel(*pointers, count, key_bits, position_bits, threads)
     return ordered, order
+
+
+def offsets_of(sorted_ids: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    bounds = torch.arange(size + 1, dtype=index_dtype(size), device=sorted_ids.device)
+    return torch.searchsorted(sorted_ids.contiguous(), bounds, out_int32=dtype == torch.int32)
+
+
+def find_runs(sorted_keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The offsets of the runs of equal keys, padded with empty runs to one for each key, and their number."""
+    if cub.serves(sorted_keys):
+        return cub.find_runs(sorted_keys)
+    count = len(sorted_keys)
+    starts = sorted_keys.new_ones(count, dtype=torch.bool)
+    torch.ne(sorted_keys[1:], sorted_keys[:-1], out=starts[1:])
+    return offsets_of(starts.cumsum(0).sub_(1), count, index_dtype(count)), starts.sum()

@@ -1,10 +1,11 @@
 """Which kernels serve which device."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,6 +42,33 @@ def _tuned_kernels(device_type: str) -> Kernels:
         warnings.warn(f"sparse_dispatch: {cause}, so the slower reference path runs", stacklevel=2)
         return REFERENCE
     return Kernels(name)
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    """Then the host does not wait to read indices; see Note [The device decides]."""
+    return _PACKAGES.get(device.type) == "triton" and importlib.util.find_spec("triton") is not None
+
+
+def runs_cpp(x: torch.Tensor) -> bool:
+    return x.is_cpu and _PACKAGES["cpu"] == "cpu"
+
+
+@contextlib.contextmanager
+def on_cpu_use(package: str) -> Iterator[None]:
+    """For checks. With "triton", CPU tensors take the whole of the GPU's path, in every thread."""
+
+    def choose(name: str) -> None:
+        _PACKAGES["cpu"] = name
+        _tuned_kernels.cache_clear()
+        runs_triton.cache_clear()
+
+    before = _PACKAGES["cpu"]
+    choose(package)
+    try:
+        yield
+    finally:
+        choose(before)
 
 
 def kernels_on(device: torch.device) -> Kernels:

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import checked_offsets
+from sparse_dispatch.lowering.axis import asserted_ids, checked_offsets
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 
 
 def _checked_ids(ids: Tensor, rows: int, name: str) -> Tensor:
+    if runs_triton(ids.device):
+        return asserted_ids(ids, rows, torch.int64, f"{name}: an id")
     if (copy := copy_if_valid(ids, rows, torch.int64)) is not None:
         return copy
     position = int(((ids < 0) | (ids.long() >= rows)).nonzero()[0])
@@ -29,7 +32,7 @@ checked_ids = define(
 
 def _bag_offsets(offsets: Tensor, nnz: int) -> Tensor:
     closed = torch.cat([offsets.long(), offsets.new_full((1,), nnz, dtype=torch.int64)])
-    if offsets.numel() and int(offsets[-1]) > nnz:
+    if offsets.numel() and not runs_triton(offsets.device) and int(offsets[-1]) > nnz:
         raise PatternError(f"embedding_bag: the last offset, {int(offsets[-1])}, is past the {nnz} ids")
     try:
         return checked_offsets(closed, offsets.numel(), nnz, "bag", torch.int64)
@@ -46,6 +49,9 @@ bag_offsets = define(
 
 
 def _occurrences(ids: Tensor) -> Tensor:
+    if runs_triton(ids.device):
+        ids, ordered = ids.contiguous(), ids.sort().values
+        return torch.searchsorted(ordered, ids, right=True) - torch.searchsorted(ordered, ids)
     _, groups, counts = ids.unique(return_inverse=True, return_counts=True)
     result: Tensor = counts[groups]
     return result

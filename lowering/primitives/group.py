@@ -8,16 +8,17 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.axis import axes_of, strictly_increasing
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
-from sparse_dispatch.lowering.kernels.indices import sort_keys
+from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 from sparse_dispatch.lowering.kernels.reference.take_lines import spell_out
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
 
 
 def _ranks(keys: Tensor) -> tuple[Tensor, int]:
-    distinct, ranks = keys.unique(return_inverse=True)
-    return ranks, distinct.numel()
+    """Small keys in the same order, and a bound on them."""
+    return torch.searchsorted(keys.sort().values, keys.contiguous()), len(keys)
 
 
 def _linear_keys(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, int]:
@@ -31,17 +32,16 @@ def _linear_keys(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[T
 
 
 def _group(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    if coordinates[0].is_cpu and (found := group_entries(coordinates, sizes)):
+    if (on_cpu := runs_cpp(coordinates[0])) and (found := group_entries(coordinates, sizes)):
         return found.indices[0], found.order, found.offsets  # type: ignore[return-value]
     axes = axes_of(coordinates, sizes, None)
     nnz, device = axes[0].nnz, axes[0].device
-    if axes[0].in_order and strictly_increasing(axes):
+    if on_cpu and axes[0].in_order and strictly_increasing(axes):
         order, offsets = torch.arange(nnz, device=device), torch.arange(nnz + 1, device=device)
         return torch.stack([axis.ids for axis in axes]).long(), order, offsets
     keys, order = sort_keys(*_linear_keys([axis.ids for axis in axes], sizes))
-    starts = torch.ones(nnz + 1, dtype=torch.bool, device=device)
-    torch.ne(keys[1:], keys[:-1], out=starts[1:-1])
-    offsets = starts.nonzero().flatten()
+    padded, runs = find_runs(keys)
+    offsets = padded[: int(runs) + 1].to(torch.int64, copy=True)
     first = order[offsets[:-1]]
     return torch.stack([axis.ids[first] for axis in axes]).long(), order.long(), offsets
 
@@ -53,7 +53,10 @@ def _group_fake(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> tuple[Te
 
 
 _GROUP = define(
-    "group(Tensor[] coordinates, SymInt[] sizes) -> (Tensor, Tensor, Tensor)", _group, _group_fake
+    "group(Tensor[] coordinates, SymInt[] sizes) -> (Tensor, Tensor, Tensor)",
+    _group,
+    _group_fake,
+    needs_host=True,
 )
 
 
@@ -117,5 +120,8 @@ def _match_fake(
 
 # Every pair of a left and a right entry at one position, sorted by the left entry and then by the right.
 match = define(
-    "match(Tensor[] left, Tensor[] right, SymInt[] sizes) -> (Tensor, Tensor)", _match, _match_fake
+    "match(Tensor[] left, Tensor[] right, SymInt[] sizes) -> (Tensor, Tensor)",
+    _match,
+    _match_fake,
+    needs_host=True,
 )

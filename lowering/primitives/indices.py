@@ -8,9 +8,17 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis, axes_of, checked_offsets, offsets_of, strictly_increasing
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
+from sparse_dispatch.lowering.hints import Hints
+from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid, line_of_each
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import assert_in_graph, is_traced, new_data_dependent_size
+
+_FALSE_CLAIM = "is_coalesced=True was given for indices that are unsorted or hold duplicates"
+_CHANGED = "indices that were sorted and distinct no longer are; make the sparse tensor from a copy of them"
+
+_claims_held = Hints[bool](256)
 
 
 def _is_coalesced(axes: list[Axis], compressed: int | None) -> bool:
@@ -21,8 +29,10 @@ def _check(
     indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None, coalesced: bool
 ) -> Tensor:
     axes = axes_of(indices, sizes, compressed)
-    if coalesced and not _is_coalesced(axes, compressed):
-        raise PatternError("is_coalesced=True was given for indices that are unsorted or hold duplicates")
+    if coalesced and runs_triton(axes[0].device):
+        kernels_on(axes[0].device).assert_increasing(indices, compressed, _FALSE_CLAIM)
+    elif coalesced and not _is_coalesced(axes, compressed):
+        raise PatternError(_FALSE_CLAIM)
     return indices[0].new_ones((), dtype=torch.bool)
 
 
@@ -31,6 +41,27 @@ _CHECK = define(
     _check,
     lambda indices, sizes, compressed, coalesced: indices[0].new_empty((), dtype=torch.bool),
 )
+
+
+def _check_on_gpu(
+    indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None, coalesced: bool
+) -> bool:
+    """The host waits only for indices that it has not seen. After that, the device asserts the order.
+
+    Their range needs no second check here, since each kernel's copy gets one.
+    """
+    device, kind = indices[0].device, (*sizes, compressed, coalesced)
+    held = _claims_held.get(indices, kind, any_version=True)
+    if held is None and streams.is_capturing(device):
+        _check(indices, sizes, compressed, coalesced)
+        return coalesced
+    if held is None:
+        axes = axes_of(indices, sizes, compressed, wait=True)
+        held = coalesced and _is_coalesced(axes, compressed)
+        _claims_held.put(indices, kind, held)
+    elif held:
+        kernels_on(device).assert_increasing(indices, compressed, _CHANGED)
+    return held
 
 
 def check_indices(
@@ -46,6 +77,8 @@ def check_indices(
         return coalesced
     if indices[0].is_meta:
         return coalesced
+    if runs_triton(indices[0].device):
+        return _check_on_gpu(indices, sizes, compressed, coalesced)
     axes = axes_of(indices, sizes, compressed)
     return coalesced and _is_coalesced(axes, compressed)
 
@@ -75,12 +108,16 @@ true_positions = define(
     "true_positions(Tensor mask) -> Tensor",
     lambda mask: mask.nonzero().t().clone(memory_format=torch.contiguous_format),
     lambda mask: mask.new_empty((mask.dim(), new_data_dependent_size(mask)), dtype=torch.int64),
+    needs_host=True,
 )
 
 
 def _join_batches(offsets: Tensor, nnz: int) -> Tensor:
     rows = offsets.reshape(math.prod(offsets.shape[:-1]), offsets.size(-1))
-    if (wrong := (rows[:, 0] != 0) | (rows[:, -1] != nnz)).any():
+    wrong = (rows[:, 0] != 0) | (rows[:, -1] != nnz)
+    if runs_triton(offsets.device):
+        assert_in_graph(~wrong.any(), f"the offsets of each batch must run from 0 to its {nnz} entries")
+    elif wrong.any():
         batch = int(wrong.nonzero()[0])
         raise PatternError(
             f"the offsets of each batch must run from 0 to its {nnz} entries, but those of batch {batch} run "
@@ -116,4 +153,5 @@ chosen_ids = define(
     "chosen_ids(Tensor index, SymInt size, int dim, str name, bool from_end=True) -> Tensor",
     _chosen_ids,
     lambda index, *_: index.new_empty(index.shape, dtype=torch.int64),
+    needs_host=True,
 )

@@ -8,15 +8,18 @@ from torch import Tensor
 
 from sparse_dispatch.lowering import torch_internals
 from sparse_dispatch.lowering.dtypes import FLOATS
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 
 _library = torch.library.Library("sparse_dispatch", "DEF")
 
-# The operators take any strides. They look their indices up on the host, which a CUDA graph can't replay.
-_TAGS = (torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
+_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)  # the operators take any strides
 
 
-def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    name = _library.define(schema, tags=_TAGS)
+def define(
+    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], needs_host: bool = False
+) -> Callable[..., Any]:
+    """One that `needs_host`, to read a tensor or to change Python's state, is kept out of CUDA graphs."""
+    name = _library.define(schema, tags=(*_TAGS, torch.Tag.cudagraph_unsafe) if needs_host else _TAGS)
     _library.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparse_dispatch::{name}", fake, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.sparse_dispatch, name).default
@@ -35,7 +38,7 @@ def can_skip_operators(*tensors: Tensor) -> bool:
     if torch_internals.operators_are_watched():
         return False
     for x in tensors:
-        if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or torch_internals.is_lazy(x):
+        if type(x) is not Tensor or not runs_cpp(x) or x.dtype not in FLOATS or torch_internals.is_lazy(x):
             return False
         if x.requires_grad and torch.is_grad_enabled():
             return False

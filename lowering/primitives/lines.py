@@ -42,6 +42,7 @@ take_lines = define(
     "take_lines(Tensor offsets, Tensor lines, Tensor[] arrays, SymInt? total) -> Tensor[]",
     _take_lines,
     _take_lines_fake,
+    needs_host=True,
 )
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.axis import asserted_ids
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.update_rows import update_rows
 from sparse_dispatch.lowering.torch_internals import functorch_is_active
@@ -23,16 +25,18 @@ def _add(g: Any, dense: Any, alpha: Any) -> tuple[Any]:
     return (dense + g * alpha,)
 
 
-def _flat_positions(coordinates: Sequence[Tensor], sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
-    if list(strides) == [1]:
-        return coordinates[0].long()  # update_rows checks these
+def _checked(ids: Tensor, size: int, dim: int) -> Tensor:
+    if runs_triton(ids.device):
+        return asserted_ids(ids, size, torch.int64, "scatter_add: an index")
+    if (checked := copy_if_valid(ids, size, torch.int64)) is None:
+        raise IndexRangeError(f"scatter_add: an index is out of range for dimension {dim}, of size {size}")
+    return checked
+
+
+def _flat_positions(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     total = torch.zeros_like(coordinates[0], dtype=torch.int64)
-    for dim, (ids, size, stride) in enumerate(zip(coordinates, sizes, strides, strict=True)):
-        if (checked := copy_if_valid(ids, size, torch.int64)) is None:
-            raise IndexRangeError(
-                f"scatter_add: an index is out of range for dimension {dim}, of size {size}"
-            )
-        total.add_(checked, alpha=stride)
+    for dim, (ids, size) in enumerate(zip(coordinates, sizes, strict=True)):
+        total.add_(_checked(ids, size, dim), alpha=math.prod(sizes[dim + 1 :]))
     return total
 
 
@@ -53,19 +57,19 @@ def _in_place(
     ):
         raise OperandError("add_: an expanded tensor cannot be written to; call clone() first")
     x = x.reshape(x.size(0), width)
-    strides = [math.prod(sizes[dim + 1 :]) for dim in range(dims)]
-    terms = Terms(_flat_positions(coordinates, sizes, strides), sources, weights, x)
-    if dense.is_contiguous() and not dense.is_conj():
-        update_rows(_add, [Update(terms, [dense.detach().view(math.prod(sizes), width)], [alpha])])
+    is_table = dense.is_contiguous() and not dense.is_conj()
+    # update_rows checks the ids of a table.
+    ids = coordinates[0].long() if is_table and dims == 1 else _flat_positions(coordinates, sizes)
+    if is_table:
+        table = dense.detach().view(math.prod(sizes), width)
+        update_rows(_add, [Update(Terms(ids, sources, weights, x), [table], [alpha])])
         return
-    # The touched rows are gathered, updated and put back.
-    distinct, groups = terms.ids.unique(return_inverse=True)  # type: ignore[union-attr]
-    if distinct.numel() and not 0 <= int(distinct[0]) <= int(distinct[-1]) < math.prod(sizes):
-        raise IndexRangeError(f"scatter_add: an index is out of range for the sizes {tuple(sizes)}")
-    where = torch.unravel_index(distinct, sizes)
-    touched = dense.detach()[where].contiguous()
-    update_rows(_add, [Update(terms._replace(ids=groups), [touched.view(len(distinct), width)], [alpha])])
-    dense.detach()[where] = touched
+    # The touched rows are gathered, updated and put back. Each repeat stands for the first of its kind.
+    first = torch.searchsorted(ordered := ids.sort().values, ids)
+    touched = dense.detach()[tuple(ordered // math.prod(sizes[d + 1 :]) % sizes[d] for d in range(dims))]
+    touched = touched.contiguous()
+    update_rows(_add, [Update(Terms(first, sources, weights, x), [touched.view(len(ids), width)], [alpha])])
+    dense.detach()[tuple(coordinates)] = touched[first]
 
 
 def _on_copy(dense: Tensor, *rest: Any) -> Tensor:

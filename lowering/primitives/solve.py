@@ -1,10 +1,15 @@
-"""solve: x such that a @ x = b, by SciPy's SuperLU, in double precision and on the CPU."""
+"""solve: x such that a @ x = b, in double precision.
+
+A GPU solves a triangular system by cuSPARSE. Every other is solved on the CPU, by SciPy's SuperLU.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
@@ -13,9 +18,19 @@ from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 TRANSPOSED_FORM = {"general": "general", "lower": "upper", "upper": "lower"}
 
 
-def _implementation(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: str) -> Tensor:
-    import scipy.sparse.linalg  # takes a third of a second
+def stays_on(device: torch.device, form: str) -> bool:
+    return device.type == "cpu" or (form != "general" and runs_triton(device))
 
+
+def _substitute(axes: tuple[Axis, Axis], values: Tensor, b: Tensor, form: str) -> Tensor:
+    ids, size = torch.stack([axis.ids for axis in axes]).long(), b.size(0)
+    a = torch.sparse_coo_tensor(ids, values, (size, size), device=b.device, check_invariants=False).coalesce()
+    if ((a.indices()[0] == a.indices()[1]) & (a.values() != 0)).sum() != size:
+        raise torch.linalg.LinAlgError("solve: the matrix is singular")
+    return torch.triangular_solve(b.contiguous(), a.to_sparse_csr(), upper=form == "upper").solution
+
+
+def _implementation(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: str) -> Tensor:
     size, wide = b.size(0), torch.promote_types(b.dtype, torch.float64)
     axes = Entries(row, col).axes(size, size, b.device)
     checked_weights("solve", values, axes[0])
@@ -23,6 +38,10 @@ def _implementation(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: s
         return b.new_empty(b.shape)
     if values.isnan().any():  # which SuperLU would call singular
         return b.new_full(b.shape, torch.nan)
+    if form != "general" and runs_triton(b.device):
+        return b.new_empty(b.shape).copy_(_substitute(axes, values.to(wide), b.to(wide), form))
+    import scipy.sparse.linalg  # takes a third of a second
+
     data, rhs = (x.to(wide).numpy(force=True) for x in (values, b))
     a = scipy.sparse.csc_array((data, tuple(axis.ids.numpy(force=True) for axis in axes)), (size, size))
     try:
@@ -41,6 +60,7 @@ _OPERATOR = define(
     "solve(Tensor row, Tensor col, Tensor values, Tensor b, str form) -> Tensor",
     _implementation,
     lambda row, col, values, b, form: b.new_empty(b.shape),
+    needs_host=True,
 )
 
 

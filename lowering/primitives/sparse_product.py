@@ -70,6 +70,7 @@ _PRODUCT = define(
     f"sparse_product({_schema('a')}, {_schema('b')}, {_SIZES}) -> (Tensor, Tensor, Tensor)",
     _product,
     _product_fake,
+    needs_host=True,
 )
 
 
@@ -86,6 +87,7 @@ _DOTS = define(
     " -> Tensor",
     _dots,
     lambda row, col, layout, *rest: _new_values(rest[3], rest[7], (col if layout == "csr" else row).size(0)),
+    needs_host=True,
 )
 
 

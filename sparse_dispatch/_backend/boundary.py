@@ -75,7 +75,7 @@ def _adapt(
             announce(fallback)
         flat, copies = list(inputs), []
         for position, has_dynamic_shape in reversed(sparse_inputs.items()):
-            a: Any = wrap_tensor(inputs[position])
+            a: Any = wrap_tensor(inputs[position], wait=False)
             values = values_of(a)
             if not values.is_contiguous():
                 values = values.contiguous()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_dispatch._autograd import from_values
 from sparse_dispatch._embeddings.tap import Tap, deposit, table_gradient, without_skipped
-from sparse_dispatch._table_gradient import summed
+from sparse_dispatch._table_gradient import concatenated, summed
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.bags import occurrences
@@ -116,7 +116,8 @@ class _Lookup(torch.autograd.Function):
             if is_traced(grad):
                 grad_table = _dense_gradient(terms, bags.kept, ctx.rows, ctx.dtype)
             elif needs_autograd(grad, weights):
-                grad_table = from_values(*summed(without_skipped(terms, bags.kept), ctx.rows, ctx.dtype))
+                kept = concatenated([without_skipped(terms, bags.kept)])
+                grad_table = from_values(*summed(kept, ctx.rows, ctx.dtype))
             else:
                 grad_table = table_gradient([without_skipped(terms, bags.kept)], ctx.rows, ctx.dtype)
         return grad_table, grad_weights, grad_token, None, None, None

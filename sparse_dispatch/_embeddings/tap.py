@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch import _stock_optimizers
-from sparse_dispatch._table_gradient import Pending, tensor_of
+from sparse_dispatch._table_gradient import PaddedTerms, Pending, selected, tensor_of
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import current_backward_pass
-from sparse_dispatch.lowering.updates import Terms
+from sparse_dispatch.lowering.updates import SKIPPED, Terms
 
 # A token, and a number for the lookup that keeps the compiler from merging equal deposits.
 Tap = tuple[Tensor, int]
@@ -28,14 +29,15 @@ Tap = tuple[Tensor, int]
 
 def without_skipped(terms: Terms, kept: Tensor | None) -> Terms:
     """A copy of the terms that are kept; see Note [Pending gradients]. Their ids are private already."""
-    ids, sources, weights, x = terms
-    if kept is not None and not kept.all():
-        where = kept.nonzero().flatten()
-        ids, sources, weights = (t if t is None else t[where] for t in (ids, sources, weights))
+    (ids, sources, weights, x), kind = terms, Terms
+    if kept is not None and runs_triton(kept.device):
+        ids, kind = ids.where(kept, SKIPPED), PaddedTerms  # type: ignore[union-attr]
+    elif kept is not None and not kept.all():
+        ids, sources, weights, x = terms = selected(terms, kept)
         if sources is None:
-            return Terms(ids, None, weights, x[where])
+            return terms
     weights = None if weights is None else weights.clone()
-    return Terms(ids, sources, weights, x.clone(memory_format=torch.contiguous_format))
+    return kind(ids, sources, weights, x.clone(memory_format=torch.contiguous_format))
 
 
 def table_gradient(parts: Sequence[Terms], rows: int, dtype: torch.dtype) -> SparseTensor:
@@ -72,6 +74,7 @@ deposit = define(
     "Tensor? kept) -> Tensor",
     _deposit,
     lambda token, *_: torch.empty_like(token),
+    needs_host=True,
 )
 
 

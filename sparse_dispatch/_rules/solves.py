@@ -16,7 +16,7 @@ from sparse_dispatch._registry import implements
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.primitives.solve import TRANSPOSED_FORM, solve
+from sparse_dispatch.lowering.primitives.solve import TRANSPOSED_FORM, solve, stays_on
 
 
 def _solve(name: str, a: SparseTensor, b: Tensor, form: str, left: bool = True, unit: bool = False) -> Tensor:
@@ -36,7 +36,7 @@ def _solve(name: str, a: SparseTensor, b: Tensor, form: str, left: bool = True, 
     same_device(name, a, b)
     if not left:
         return _solve(name, a.mT, b.mT, TRANSPOSED_FORM[form], unit=unit).mT  # type: ignore[arg-type]
-    if not a.is_cpu:
+    if not stays_on(a.device, form):
         _fallback.report(_fallback.Fallback(name, "the CPU"), [a])
     batch, size = broadcast_shape(name, a.shape[:-2], b.shape[:-2]), a.size(-1)
     b = b.expand(*batch, *b.shape[-2:])

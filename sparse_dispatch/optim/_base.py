@@ -14,6 +14,7 @@ from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.memory import filled
 from sparse_dispatch.lowering.primitives.update_rows import update_rows
 from sparse_dispatch.lowering.torch_internals import never_compiled
@@ -73,6 +74,19 @@ class FusedOptimizer(Optimizer):
             dtype = dtype.to_real()
         return filled(shape, complex(value, value) if dtype.is_complex else value, dtype, like.device)
 
+    def _check_repeatable(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> None:
+        """A replayed CUDA graph repeats the numbers that the host worked out during the capture."""
+        plan = self._plan(p, group, step, state)
+        if any(state.get(name) is None for name in plan.states):
+            problem = "it would make the state anew; take a step before the capture"
+        elif group["stochastic_rounding"] and p.dtype in HALF:
+            problem = "it would repeat the draws of stochastic rounding; step outside the graph"
+        elif plan != self._plan(p, group, step + 1, state):
+            problem = "the update depends on the number of steps; step outside the graph"
+        else:
+            return
+        raise RuntimeError(f"{type(self).__name__}: a CUDA graph cannot replay this step, as {problem}")
+
     def _prepare(self, target: Target, group: Group, scale: float) -> tuple[Rule, Update, dict[str, Any]]:
         """The update, and the state as it will be afterwards."""
         p, dense = target.parameter, target.dense
@@ -81,6 +95,8 @@ class FusedOptimizer(Optimizer):
         if target.sparse is not None:
             state = _sparse_parameters.state_as_values(target.sparse, state)
         step = float(state.get("step", 0)) + 1
+        if streams.is_capturing(dense.device):
+            self._check_repeatable(p, group, step, state)
         rule, names, scalars = self._plan(p, group, step, state)
         for name in names:
             if state.get(name) is None:

@@ -28,11 +28,11 @@ class Target:
         self.parameter, self._write_back = p, list[Callable[[], Any]]()
         self.sparse: SparseTensor | None = None
         self.dense = p.detach()
-        grad = wrap_tensor(grad)
+        grad = wrap_tensor(grad, wait=is_sparse(p))
         if is_sparse(p):
             self._take_values(p, grad)
         elif pending := pending_of(grad):
-            self.terms = concatenated(pending.parts)
+            self.terms = concatenated(pending.parts, padded=True)
         elif isinstance(grad, SparseTensor):
             self._take_entries(grad, by_row)
         else:
@@ -62,7 +62,7 @@ class Target:
             )
         pattern, values = grad._pattern, _as_real(grad._stored)
         if pattern.layout == COO:
-            pattern.checked()  # its indices may have been changed in place
+            pattern.checked(wait=False)  # its indices may have been changed in place
         ids = ravel(pattern.coordinates(), pattern.shape) if pattern.shape else zero_ids(values)
         self.terms = Terms(ids, None, None, values.reshape(len(ids), math.prod(values.shape[1:])))
 

@@ -11,7 +11,7 @@ from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ENTRIES = 1024, 64, 256
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["nnz"])
 def sampled_dot_kernel(
     row: tl.tensor,
     col: tl.tensor,
@@ -30,11 +30,12 @@ def sampled_dot_kernel(
     live = k < nnz
     left = p + tl.load(row + k, live, other=0).to(tl.int64)[:, None] * p_stride
     right = q + tl.load(col + k, live, other=0).to(tl.int64)[:, None] * q_stride
-    acc = tl.zeros((ENTRIES, COLUMNS), ACC)
-    for start in range(0, width, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
+    acc, tile = tl.zeros((ENTRIES, COLUMNS), ACC), 0
+    while tile * COLUMNS < width:
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         mask = live[:, None] & (column < width)
         acc += tl.load(left + column, mask, other=0).to(ACC) * tl.load(right + column, mask, other=0).to(ACC)
+        tile += 1
     tl.store(output + k, tl.sum(acc, 1).to(output.dtype.element_ty), live)
 
 

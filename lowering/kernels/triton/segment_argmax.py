@@ -1,4 +1,4 @@
-"""segment_argmax in Triton. A program searches a tile of rows x columns."""
+"""segment_argmax in Triton. Rows are shared out as for segment_reduce, and a long one searches its pieces."""
 
 import torch
 import triton
@@ -7,61 +7,83 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+from sparse_dispatch.lowering.kernels.triton.schedule import schedule_of
 
-_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 512, 128, 64
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 512, 128, 128
 
 
 @triton.jit
+def _is_better(term: tl.tensor, best: tl.tensor, found: tl.tensor, nnz: tl.tensor) -> tl.tensor:
+    return (found == nnz) | (term > best) | ((term != term) & (best == best))
+
+
+@triton.jit(do_not_specialize=["span_count", "nnz", "sign", "are_pieces"])
 def segment_argmax_kernel(
-    offsets: tl.tensor,
+    spans: tl.tensor,
+    span_count: tl.tensor,
     index: tl.tensor,
     order: tl.tensor,
     weights: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
-    rows: tl.tensor,
     nnz: tl.tensor,
     width: tl.tensor,
+    sign: tl.tensor,
+    piece_best: tl.tensor,
+    piece_found: tl.tensor,
     output: tl.tensor,
-    SIGN: tl.constexpr,
+    are_pieces: tl.tensor,
     ACC: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     column_tiles = tl.cdiv(width, COLUMNS)
-    row = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    slot = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    begin, end = tl.load(offsets + row, row < rows, other=0), tl.load(offsets + row + 1, row < rows, other=0)
+    is_row, span = slot < span_count, spans + slot * 5
     best, found = tl.zeros((ROWS, COLUMNS), ACC), tl.zeros((ROWS, COLUMNS), tl.int64) + nnz
-    longest = tl.max(end - begin)
-    step = 0
+    first, last = tl.load(span + 3, is_row, other=0), tl.load(span + 4, is_row, other=0)
+    most, done = tl.max(last - first), 0
+    while done < most:
+        held, at = (done < last - first) & (column < width), (first + done).to(tl.int64) * width + column
+        theirs = tl.load(piece_best + at, held, other=0)
+        wins = held & _is_better(theirs, best, found, nnz)
+        best, found = tl.where(wins, theirs, best), tl.where(wins, tl.load(piece_found + at, held), found)
+        done += 1
+    begin, end = tl.load(span + 1, is_row, other=0), tl.load(span + 2, is_row, other=0)
+    longest, step = tl.max(end - begin), 0
     while step < longest:
         live, k = step < end - begin, begin + step
         source = k if index is None else tl.load(index + k, live, other=0)
         entry = k if order is None else tl.load(order + k, live, other=0)
         term = tl.load(x + source.to(tl.int64) * x_stride + column, live & (column < width), other=0)
-        term = term.to(ACC) * SIGN
+        term = term.to(ACC) * sign
         if weights is not None:
             term *= tl.load(weights + entry, live, other=0).to(ACC)
-        better = live & ((found == nnz) | (term > best) | ((term != term) & (best == best)))
+        better = live & _is_better(term, best, found, nnz)
         best, found = tl.where(better, term, best), tl.where(better, entry.to(tl.int64), found)
         step += 1
-    tl.store(output + row * width + column, found, (row < rows) & (column < width))
+    place, mask = tl.load(span, is_row, other=0).to(tl.int64) * width + column, is_row & (column < width)
+    tl.store(output + place, found, mask)
+    if are_pieces != 0:
+        tl.store(piece_best + place, best, mask)
 
 
 def segment_argmax(
     row: Axis, col: Axis, weights: Tensor | None, x: Tensor, sign: int, acc: torch.dtype, output: Tensor
 ) -> None:
-    (offsets, order), width = row.grouping, x.size(1)
+    schedule, width = schedule_of(row), x.size(1)
     columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
     rows = min(_TILE_ELEMENTS // columns, _MOST_ROWS)
-    launch(
-        segment_argmax_kernel,
-        x.device,
-        triton.cdiv(row.size, rows) * triton.cdiv(width, columns),
-        *(offsets, row.grouped_ids(col), order, weights, x, x.stride(0), row.size, row.nnz, width, output),
-        SIGN=sign,
-        ACC=ACCUMULATORS[acc],
-        ROWS=rows,
-        COLUMNS=columns,
-    )
+    product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0), row.nnz, width, sign)
+    best, found = (x.new_empty((len(schedule.pieces), width), dtype=dtype) for dtype in (acc, torch.int64))
+    for spans, result in ((schedule.pieces, found), (schedule.rows, output)):
+        launch(
+            segment_argmax_kernel,
+            x.device,
+            triton.cdiv(len(spans), rows) * triton.cdiv(width, columns),
+            *(spans, len(spans), *product, best, found, result, int(result is found)),
+            ACC=ACCUMULATORS[acc],
+            ROWS=rows,
+            COLUMNS=columns,
+        )

@@ -1,8 +1,8 @@
 """segment_reduce in Triton.
 
-A program sums a tile of rows x columns. Rows are taken in order of length, so that those of one tile finish
-together. A long row is first cut into pieces, which a launch of the same kernel sums as if they were rows;
-the row then adds its pieces. There are no atomics, so results are the same on every run.
+A program sums a tile of rows x columns. Rows are taken as the schedule orders them, so that those of one tile
+finish together. A long row is first cut into pieces, which a launch of the same kernel sums as if they were
+rows; the row then adds its pieces. There are no atomics, so results are the same on every run.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function
 from sparse_dispatch.lowering.kernels.triton.schedule import schedule_of
 
-_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS, _UNROLL = 512, 128, 64, 4
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS, _UNROLL = 512, 128, 128, 4
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _add_spans(
     return acc
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["span_count"])
 def segment_reduce_kernel(
     spans: tl.tensor,
     span_count: tl.tensor,

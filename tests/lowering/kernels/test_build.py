@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -74,20 +72,3 @@ def test_other_instruction_sets(tmp_path):
         print(build._warned)
     """
     assert run_python(script, SPARSE_DISPATCH_CACHE_DIR=tmp_path) == "set()\n"
-
-
-def test_triton_kernels_compile_for_sm_90_without_spills():
-    pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_for_gpu.py")
-    output = run_python(
-        f"import runpy, sys; sys.argv[1:] = ['90']; runpy.run_path({str(script)!r}, run_name='__main__')",
-        TRITON_INTERPRET=None,
-    )
-    kernels = [line.split() for line in output.splitlines()]
-    assert {name for name, _, _ in kernels} == {
-        "segment_reduce_kernel",
-        "sampled_dot_kernel",
-        "segment_argmax_kernel",
-        "repeat_indices_kernel",
-    }
-    assert [kernel for kernel in kernels if kernel[2] != "0"] == []

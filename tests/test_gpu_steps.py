@@ -1,0 +1,197 @@
+"""Whole training steps on the GPU's path: right, with no wait for the host, and fit for a CUDA graph."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from gpu_path import captured, launches, never_waiting
+from torch import nn
+
+import sparse_dispatch as sd
+from sparse_dispatch.lowering.kernels import groupings, streams
+from support import close, dense64, dense_twin, message_of, same_gradients, sparse
+
+NODES, EDGES, WIDTH = 7, 24, 4
+
+
+class GCN(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, adjacency, x):
+        x = (adjacency @ (x @ self.first.weight) + self.first.bias).relu()
+        return adjacency @ (x @ self.second.weight) + self.second.bias
+
+
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.EmbeddingBag(9, WIDTH, mode="mean", sparse=True, padding_idx=2)
+        self.rows = nn.Embedding(30, WIDTH, sparse=True)
+
+    def forward(self, ids, offsets):
+        return self.bags(ids, offsets) * self.rows(ids[:3])
+
+
+def adjacency(device, layout=torch.sparse_csr):
+    dense = torch.zeros(NODES * NODES).index_copy(
+        0, torch.randperm(NODES * NODES)[:EDGES], torch.randn(EDGES)
+    )
+    return dense.view(NODES, NODES).to(device).to_sparse(layout=layout)
+
+
+def widened(x):
+    return dense64(x) if x.is_floating_point() else x.cpu()
+
+
+def train(device, model, run, draw, steps=2):
+    """Each step gets new indices, and all but the first must not wait. Returns the launches of the last."""
+    twin = dense_twin(model).cpu()
+    optimizers = [
+        kind.Adagrad(m.parameters(), lr=0.1, initial_accumulator_value=1)
+        for kind, m in ((sd.optim, model), (torch.optim, twin))
+    ]
+
+    def step(function, optimizer, inputs):
+        optimizer.zero_grad()
+        function(*inputs).square().sum().backward()
+        optimizer.step()
+
+    for number in range(steps):
+        inputs = draw()
+        with launches() as launched, never_waiting(device) if number >= steps // 2 else sd.strict():
+            step(run, optimizers[0], inputs)
+        step(twin, optimizers[1], [widened(x) for x in inputs])
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        close(p, q)
+    return "\n".join(launched)
+
+
+def gcn_inputs(device):
+    return adjacency(device), torch.randn(NODES, WIDTH, device=device)
+
+
+def table_inputs(device):
+    return torch.randint(9, (20,), device=device), torch.tensor([0, 2, 2], device=device)
+
+
+def test_compiled_gcn(gpu, fresh_compiler):
+    model = GCN().to(gpu)
+    launched = train(gpu, model, sd.compile(model, fullgraph=True), lambda: gcn_inputs(gpu))
+    assert fresh_compiler["stats"]["unique_graphs"] == 1
+    assert_expected_inline(launched, """""")
+
+
+def test_compiled_tables(gpu, fresh_compiler):
+    model = Tables().to(gpu)
+    launched = train(gpu, model, sd.compile(model, fullgraph=True), lambda: table_inputs(gpu))
+    assert fresh_compiler["stats"]["unique_graphs"] == 1
+    assert_expected_inline(launched, """""")
+
+
+def test_eager_tables(gpu):
+    model = sd.wrap(Tables().to(gpu))
+    train(gpu, model, model, lambda: table_inputs(gpu))
+
+
+def test_eager_gcn_on_a_native_tensor_that_is_refilled(gpu):
+    model, static = GCN().to(gpu), adjacency(gpu)
+
+    def draw():
+        a, x = gcn_inputs(gpu)
+        return static.copy_(a), x
+
+    train(gpu, model, lambda a, x: model(sd.wrap(a), x), draw)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "draw"), [(GCN, gcn_inputs), (Tables, table_inputs)])
+def test_reduce_overhead(fresh_compiler, monkeypatch, kind, draw):
+    monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
+    device = torch.device("cuda:0")
+    model = kind().to(device)
+    train(
+        device,
+        model,
+        sd.compile(model, fullgraph=True, mode="reduce-overhead"),
+        lambda: draw(device),
+        steps=8,
+    )
+    assert not fresh_compiler["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [lambda x: x.sum().item(), lambda x: bool(x[0]), torch.nonzero, torch.unique, lambda x: x[x > 0]],
+)
+def test_waits_are_noticed(gpu, wait):
+    x, a = torch.ones(3, device=gpu), sd.wrap(sparse(3, 3, kind="messy_coo", density=1, device=gpu))
+    with never_waiting(gpu):
+        assert "synchronizing" in message_of(RuntimeError, wait, x)
+        assert "synchronizing" in message_of(RuntimeError, a.coalesce)  # inside an operator of ours
+
+
+def test_a_replayed_gcn_follows_its_static_inputs(gpu, monkeypatch):
+    monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
+    model, (static, x) = GCN().to(gpu), gcn_inputs(gpu)
+    twin, a, x.requires_grad = dense_twin(model).cpu(), sd.wrap(static), True
+
+    def step():
+        y = model(a, x)
+        return y.detach(), *torch.autograd.grad(y.square().sum(), x)
+
+    step()
+    results, replay = captured(gpu, step)
+    static.copy_(adjacency(gpu))
+    replay()
+    y = twin(dense64(static), wide := dense64(x).requires_grad_())
+    for result, expected in zip(results, (y, *torch.autograd.grad(y.square().sum(), wide)), strict=True):
+        close(result, expected)
+
+
+def test_a_replayed_step_of_tables_follows_its_static_inputs(gpu):
+    model, static = sd.wrap(Tables().to(gpu)), table_inputs(gpu)
+    optimizer = sd.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(model, optimizer, inputs):
+        optimizer.zero_grad()
+        model(*inputs).square().sum().backward()
+        optimizer.step()
+
+    step(model, optimizer, static)
+    _, replay = captured(gpu, lambda: step(model, optimizer, static))
+    twin = dense_twin(model).cpu()
+    static[0].copy_(table_inputs(gpu)[0])
+    replay()
+    step(twin, torch.optim.SGD(twin.parameters(), lr=0.1), [x.cpu() for x in static])
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        close(p, q)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda p: sd.optim.SGD(p, momentum=0.9), "make the state anew"),
+        (lambda p: sd.optim.Adagrad(p, lr_decay=0.1), "depends on the number of steps"),
+        (lambda p: sd.optim.SGD(p, stochastic_rounding=True), "repeat the draws"),
+    ],
+)
+def test_a_step_that_a_replay_would_get_wrong_is_refused(monkeypatch, make, cause):
+    p = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    p.grad = torch.ones_like(p)
+    monkeypatch.setattr(streams, "is_capturing", lambda _: True)
+    assert cause in message_of(RuntimeError, make([p]).step) and p.tolist() == [1] * 3
+
+
+@pytest.mark.parametrize("ids", [[2, 2, 2], [2, 0, 8]], ids=str)
+def test_padding_is_neither_updated_nor_stored(gpu, ids):
+    model = sd.wrap(nn.Embedding(9, WIDTH, sparse=True, padding_idx=2).to(gpu))
+    nn.init.ones_(model.weight)
+    twin = dense_twin(model).cpu()
+    for m in (model, twin):
+        m(torch.tensor(ids, device=m.weight.device)).sum().backward()
+    close(torch.zeros_like(model.weight).detach().add_(model.weight.grad), twin.weight.grad)
+    sd.optim.SGD(model.parameters(), lr=0.5, weight_decay=1).step()
+    close(model.weight, 1 - twin.weight.grad)
+    assert model.weight.grad.indices().tolist() == [sorted(set(ids) - {2})]
+    same_gradients(model, twin)
