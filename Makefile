@@ -1,10 +1,10 @@
-# Every target sets up what it needs in $(VENV).
+# Each target sets up what it needs in $(VENV), except the two for a GPU, which use $(PYTHON) as it is.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-opinfo lint bench
+.PHONY: demo test test-opinfo test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/lightgcn.py
@@ -26,6 +26,16 @@ bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/gcn.py $(GRAPHS)
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/structure.py
+
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+test-gpu:
+	$(PYTHON) -m pytest -q --gpu -m gpu
+	$(PYTHON) -m sparse_dispatch check
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/embeddings.py --device cuda --seconds 1
 
 # torch goes in first, or pip would pick the newest release for the project.
 $(VENV)/.torch:

@@ -1,6 +1,7 @@
 """A whole training step of embedding tables: lookup, backward and update, with new ids in each step."""
 
 import gc
+import importlib.util
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -98,7 +99,8 @@ def trainers(work: Workload, device: torch.device, peers: bool) -> dict[str, Tra
         made[EAGER] = _plain_model(work, grad, ours, sd.wrap)
         if stock := {"Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}.get(work.optimizer):
             made[STOCK] = _plain_model(work, grad, stock, lambda model: model)
-        if work.dtype == torch.float32 and work.optimizer != "Adam":  # it has neither on the CPU
+        fbgemm_can = work.dtype == torch.float32 and work.optimizer != "Adam"  # it has neither on the CPU
+        if fbgemm_can and importlib.util.find_spec("fbgemm_gpu"):
             made[FBGEMM] = _fbgemm(work, grad)
     for trainer in made.values():
         for table, original in zip(trainer.weights, made[harness.OURS].weights, strict=True):

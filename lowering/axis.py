@@ -111,7 +111,7 @@ class Axis:
 
     def grouped_ids(self, other: "Axis") -> Tensor | None:
         """The ids of `other`, in the order of this axis's grouping. None stands for 0, 1, 2, ..."""
-        order = self.grouping.order
+        order = None if self.stored is None else self.grouping.order
         if other.stored is None:
             return order
         return (

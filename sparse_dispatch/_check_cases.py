@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -107,12 +107,12 @@ def remembering_every_sort() -> Iterator[None]:
 
 def _regroup(d: Data) -> Sequence[Tensor]:
     """A first sort, the same ids again, and then ids changed behind the version counter."""
-    size, results = 5 * d.rows, []
+    size, results = 5 * d.rows, list[Any]()
     with remembering_every_sort():
         for ids in (d.row, d.row, d.ids(size, d.nnz)):
             d.row.data.copy_(ids)
             results += axis_of(d.row, size, d.nnz, False, "row").grouping
-    return results  # type: ignore[return-value]
+    return results
 
 
 def _lines(d: Data) -> Sequence[Tensor]:

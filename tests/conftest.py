@@ -17,6 +17,10 @@ OPTIONAL = ("hypothesis", "numpy", "scipy", "torch_geometric")
 def pytest_configure(config):
     if config.getoption("--gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
+    if config.getoption("--gpu") and "sparse_dispatch" not in torch.compiler.list_backends():  # not installed
+        from sparse_dispatch._backend import backend
+
+        torch._dynamo.register_backend(backend, name="sparse_dispatch")
     if config.getoption("--gpu") and not importlib.util.find_spec("hypothesis"):
         # Tests that it drives are skipped, and the others in their files still run.
         sys.modules["hypothesis"] = mock.MagicMock(

@@ -29,15 +29,15 @@ def _watching(on_operator, on_launch):
         on_launch(*arguments)
         depth.append(1)
         try:
-            launch.run(*arguments)
+            outer(*arguments)
         finally:
             depth.pop()
 
     def watch(name, arguments, call):
         return call() if depth else on_operator(name, arguments, call)
 
-    with launch.launching_with(run), watching_operators(watch):
-        yield
+    with launch.launching_with(run) as outer, watching_operators(watch):
+        yield outer
 
 
 @contextlib.contextmanager
@@ -83,13 +83,16 @@ def launches():
     from sparse_dispatch.lowering.kernels.triton import launch
 
     names, lines = [], []
-    with launch.launching_with(
-        lambda kernel, *rest: names.append(kernel.__name__) or launch.run(kernel, *rest)
-    ):
+
+    def note(kernel, *rest):
+        names.append(kernel.__name__)
+        outer(kernel, *rest)
+
+    with launch.launching_with(note) as outer:
         yield lines
     for name, run in itertools.groupby(names):
         count = len(list(run))
-        lines.append(name.removesuffix("_kernel") + f" x{count}" * (count > 1))
+        lines.append(name.removesuffix("_kernel") + f"*{count}" * (count > 1))
 
 
 def captured(device, function):
@@ -98,8 +101,6 @@ def captured(device, function):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             result = function()
         return result, graph.replay
-    from sparse_dispatch.lowering.kernels.triton import launch
-
     work = []
 
     def on_operator(name, arguments, call):
@@ -121,7 +122,7 @@ def captured(device, function):
 
     with (
         mock.patch.object(streams, "is_capturing", return_value=True),
-        _watching(on_operator, lambda *arguments: work.append(lambda: launch.run(*arguments))),
+        _watching(on_operator, lambda *arguments: work.append(lambda: run(*arguments))) as run,
     ):
         result = function()
     return result, replay

@@ -9,6 +9,7 @@ import torch
 import sparse_dispatch
 from sparse_dispatch.__main__ import main
 from sparse_dispatch._check_cases import compare, variants
+from sparse_dispatch.lowering.kernels.select import kernels_on
 from support import run_python
 
 
@@ -20,8 +21,9 @@ def test_it_describes_the_machine_and_passes(capsys):
 
 
 def test_a_mismatch_fails(capsys, monkeypatch):
-    kernel = "sparse_dispatch.lowering.kernels.cpu.sampled_dot.sampled_dot"
-    monkeypatch.setattr(kernel, lambda *arguments: arguments[-1].zero_())
+    monkeypatch.setattr(
+        kernels_on(torch.device("cpu")), "sampled_dot", lambda *arguments: arguments[-1].zero_()
+    )
     assert main(["check", "--only", "sampled_dot"]) == 1
     assert capsys.readouterr().out.endswith("4 FAILED\n")
 

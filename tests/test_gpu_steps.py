@@ -1,43 +1,17 @@
 """Whole training steps on the GPU's path: right, with no wait for the host, and fit for a CUDA graph."""
 
+import textwrap
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from gpu_models import GCN, WIDTH, Tables, adjacency, gcn_inputs, table_inputs
 from gpu_path import captured, launches, never_waiting
 from torch import nn
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.kernels import groupings, streams
 from support import close, dense64, dense_twin, message_of, same_gradients, sparse
-
-NODES, EDGES, WIDTH = 7, 24, 4
-
-
-class GCN(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
-
-    def forward(self, adjacency, x):
-        x = (adjacency @ (x @ self.first.weight) + self.first.bias).relu()
-        return adjacency @ (x @ self.second.weight) + self.second.bias
-
-
-class Tables(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.bags = nn.EmbeddingBag(9, WIDTH, mode="mean", sparse=True, padding_idx=2)
-        self.rows = nn.Embedding(30, WIDTH, sparse=True)
-
-    def forward(self, ids, offsets):
-        return self.bags(ids, offsets) * self.rows(ids[:3])
-
-
-def adjacency(device, layout=torch.sparse_csr):
-    dense = torch.zeros(NODES * NODES).index_copy(
-        0, torch.randperm(NODES * NODES)[:EDGES], torch.randn(EDGES)
-    )
-    return dense.view(NODES, NODES).to(device).to_sparse(layout=layout)
 
 
 def widened(x):
@@ -64,34 +38,48 @@ def train(device, model, run, draw, steps=2):
         step(twin, optimizers[1], [widened(x) for x in inputs])
     for p, q in zip(model.parameters(), twin.parameters(), strict=True):
         close(p, q)
-    return "\n".join(launched)
-
-
-def gcn_inputs(device):
-    return adjacency(device), torch.randn(NODES, WIDTH, device=device)
-
-
-def table_inputs(device):
-    return torch.randint(9, (20,), device=device), torch.tensor([0, 2, 2], device=device)
+    return textwrap.fill(" ".join(launched), 100)
 
 
 def test_compiled_gcn(gpu, fresh_compiler):
     model = GCN().to(gpu)
     launched = train(gpu, model, sd.compile(model, fullgraph=True), lambda: gcn_inputs(gpu))
     assert fresh_compiler["stats"]["unique_graphs"] == 1
-    assert_expected_inline(launched, """""")
+    assert_expected_inline(
+        launched,
+        """\
+copy_indices*4 schedule segment_reduce copy_indices*2 schedule segment_reduce copy_indices*2
+expand_offsets schedule segment_reduce copy_indices*2 expand_offsets schedule segment_reduce*5""",
+    )
 
 
 def test_compiled_tables(gpu, fresh_compiler):
     model = Tables().to(gpu)
     launched = train(gpu, model, sd.compile(model, fullgraph=True), lambda: table_inputs(gpu))
     assert fresh_compiler["stats"]["unique_graphs"] == 1
-    assert_expected_inline(launched, """""")
+    assert_expected_inline(
+        launched,
+        """\
+copy_indices*4 schedule segment_reduce copy_indices*2 segment_reduce copy_indices expand_offsets
+copy_indices*3 schedule segment_reduce schedule segment_reduce""",
+    )
 
 
 def test_eager_tables(gpu):
     model = sd.wrap(Tables().to(gpu))
     train(gpu, model, model, lambda: table_inputs(gpu))
+
+
+@pytest.mark.parametrize(("kind", "draw"), [(GCN, gcn_inputs), (Tables, table_inputs)])
+def test_nothing_is_made_on_the_default_device(gpu, monkeypatch, kind, draw):
+    monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
+    model, inputs = sd.wrap(kind().to(gpu)), draw(gpu)
+    twin, optimizer = dense_twin(model).cpu(), sd.optim.Adam(model.parameters())
+    with torch.device("meta"):
+        model(*map(sd.wrap, inputs)).sum().backward()
+        optimizer.step()
+    twin(*map(widened, inputs)).sum().backward()
+    same_gradients(model, twin)
 
 
 def test_eager_gcn_on_a_native_tensor_that_is_refilled(gpu):

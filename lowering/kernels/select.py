@@ -31,7 +31,8 @@ class Kernels:
         return kernel
 
 
-REFERENCE = Kernels("reference")
+_kernels_in = functools.cache(Kernels)
+REFERENCE = _kernels_in("reference")
 
 
 @functools.cache
@@ -41,7 +42,7 @@ def _tuned_kernels(device_type: str) -> Kernels:
         cause = "Triton is not installed" if name else f"there are no kernels for {device_type} devices"
         warnings.warn(f"sparse_dispatch: {cause}, so the slower reference path runs", stacklevel=2)
         return REFERENCE
-    return Kernels(name)
+    return _kernels_in(name)
 
 
 @functools.cache

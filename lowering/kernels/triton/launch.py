@@ -14,19 +14,19 @@ _MOST_REGISTERS = 128  # left to itself, ptxas spills to save a few
 Runner = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], None]
 
 
-def run(kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _run(kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
     kernel[(programs,)](*arguments, **options)
 
 
-_runners: list[Runner] = [run]
+_runners: list[Runner] = [_run]
 
 
 @contextlib.contextmanager
-def launching_with(runner: Runner) -> Iterator[None]:
-    """For checks that list or compile the kernels. It holds for all threads, as backward has its own."""
+def launching_with(runner: Runner) -> Iterator[Runner]:
+    """For checks that list or compile the kernels, in all threads. Yields the runner that it replaces."""
     _runners.append(runner)
     try:
-        yield
+        yield _runners[-2]
     finally:
         _runners.pop()
 

@@ -53,6 +53,11 @@ def _add_spans(
     return acc
 
 
+@triton.jit
+def _field(spans: tl.tensor, slot: tl.tensor, NUMBER: tl.constexpr, live: tl.tensor) -> tl.tensor:
+    return tl.load(spans + slot * 5 + NUMBER, live, other=0)
+
+
 @triton.jit(do_not_specialize=["span_count"])
 def segment_reduce_kernel(
     spans: tl.tensor,
@@ -76,14 +81,16 @@ def segment_reduce_kernel(
     column_tiles = tl.cdiv(width, COLUMNS)
     slot = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live, span = slot < span_count, spans + slot * 5
-    acc = tl.zeros((ROWS, COLUMNS), ACC)
+    live, acc = slot < span_count, tl.zeros((ROWS, COLUMNS), ACC)
     if partials is not None:
-        first, last = tl.load(span + 3, live, other=0), tl.load(span + 4, live, other=0)
+        first, last = _field(spans, slot, 3, live), _field(spans, slot, 4, live)
         acc = _add_spans(acc, first, last, None, None, None, partials, width, column, width, UNROLL)
-    begin, end = tl.load(span + 1, live, other=0), tl.load(span + 2, live, other=0)
+    if spans is None:  # row k has entry k alone
+        row, begin, end = slot, slot, slot + live
+    else:
+        row = _field(spans, slot, 0, live).to(tl.int64)
+        begin, end = _field(spans, slot, 1, live), _field(spans, slot, 2, live)
     acc = _add_spans(acc, begin, end, index, order, weights, x, x_stride, column, width, UNROLL)
-    row = tl.load(span, live, other=0).to(tl.int64)
     EPILOGUE(acc, row, column, live & (column < width), width, operands, strides, outputs)
 
 
@@ -98,25 +105,28 @@ def sum_segments(
     whole_rows: bool = False,
 ) -> None:
     """Hands the sums to a Triton function, with `arguments` as its operands, strides and outputs."""
-    schedule, width = schedule_of(row), x.size(1)
+    width, order = x.size(1), None if row.stored is None else row.grouping.order
     columns = triton.next_power_of_2(width if whole_rows else min(width, _MOST_COLUMNS))
     rows = min(max(_TILE_ELEMENTS // columns, 1), _MOST_ROWS)
-    product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0))
+    product = (row.grouped_ids(col), order, weights, x, x.stride(0))
 
-    def sum_spans(spans: Tensor, partials: Tensor | None, then: Any, arguments: tuple[Any, Any, Any]) -> None:
+    def sum_spans(spans: Tensor | None, partials: Tensor | None, then: Any, arguments: Any) -> None:
+        count = row.size if spans is None else len(spans)
         launch(
             segment_reduce_kernel,
             x.device,
-            triton.cdiv(len(spans), rows) * triton.cdiv(width, columns),
-            *(spans, len(spans), *product, partials, width, *arguments),
+            triton.cdiv(count, rows) * triton.cdiv(width, columns),
+            *(spans, count, *product, partials, width, *arguments),
             EPILOGUE=then,
             ACC=ACCUMULATORS[acc],
             ROWS=rows,
             COLUMNS=columns,
-            UNROLL=_UNROLL,
+            UNROLL=1 if spans is None else _UNROLL,
         )
 
-    partials = None
+    if row.stored is None:
+        return sum_spans(None, None, epilogue, arguments)
+    schedule, partials = schedule_of(row), None
     if len(schedule.pieces):
         partials = x.new_empty((len(schedule.pieces), width), dtype=acc)
         sum_spans(schedule.pieces, None, epilogue_function(IDENTITY, ()), ((), (), (partials,)))

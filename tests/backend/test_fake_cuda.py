@@ -1,0 +1,76 @@
+"""Models are lowered for a device that is not the CPU, and their graphs are run on fake CUDA tensors.
+
+Without a driver torch can neither index nor differentiate a fake CUDA tensor. So the trace is on `meta`.
+"""
+
+import pytest
+import torch
+from gpu_models import EDGES, GCN, Tables, gcn_inputs, table_inputs
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+import sparse_dispatch as sd
+from sparse_dispatch.lowering.passes import run_post_grad_passes
+
+META, CUDA = torch.device("meta"), torch.device("cuda:0")
+
+
+class Lowered(Exception):
+    pass
+
+
+def lowered_graphs(monkeypatch, model, inputs):
+    graphs = []
+
+    def keep(module, _):
+        run_post_grad_passes(module.graph)
+        graphs.append(module.graph)
+        return module
+
+    def stop(*_):
+        raise Lowered
+
+    def compile_sparse(module, inputs, *_):
+        aot_autograd(fw_compiler=keep, bw_compiler=keep, decompositions=select_decomp_table())(module, inputs)
+        return stop
+
+    monkeypatch.setattr("sparse_dispatch._backend.dynamo.inductor.compile_sparse", compile_sparse)
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(Lowered):
+        sd.compile(model.to(META), fullgraph=True)(*(sd.wrap(x).to(META) for x in inputs))
+    return graphs
+
+
+def on_cuda(x):
+    if isinstance(x, torch.SymInt):  # only the number of entries is symbolic
+        return EDGES
+    if isinstance(x, int):
+        return x
+    return torch.empty([*map(on_cuda, x.shape)], dtype=x.dtype, device=CUDA if x.device == META else x.device)
+
+
+def run_on_fake_cuda(graph):
+    """Returns the operators that a CUDA graph would leave out."""
+    values, left_out = {}, []
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            values[node] = on_cuda(node.meta["val"])
+        elif node.op == "call_function":
+            arguments = torch.fx.map_arg((node.args, node.kwargs), values.get)
+            args, kwargs = tree_map_only(torch.device, lambda d: CUDA if d == META else d, arguments)
+            values[node] = result = node.target(*args, **dict(kwargs))
+            if is_cudagraph_unsafe_fx_node(node) or (torch.is_tensor(result) and result.device != CUDA):
+                left_out.append(node.target.__name__.partition(".")[0])
+    return left_out
+
+
+@pytest.mark.parametrize(
+    ("kind", "draw", "left_out"),
+    [(GCN, gcn_inputs, []), (Tables, table_inputs, ["deposit_gradient"] * 2)],
+)
+def test_all_but_the_taps_stays_on_the_device(fresh_compiler, monkeypatch, kind, draw, left_out):
+    forward, backward = lowered_graphs(monkeypatch, kind(), draw("cpu"))
+    with FakeTensorMode():
+        assert (run_on_fake_cuda(forward), run_on_fake_cuda(backward)) == ([], left_out)
