@@ -82,6 +82,15 @@ def test_compiled(kind, fresh_compiler):
     agree_compiled(layers, weight(kind), torch.randn(2, 3, 6), torch.randn(12))
 
 
+def test_a_weight_that_is_pruned_inside_the_graph(fresh_compiler):
+    w, x = dense64(weight()).float().requires_grad_(), torch.randn(5, 6, requires_grad=True)
+    result = compiled(lambda w, x: F.linear(x, w.to_sparse_bsr((4, 3))))(w, x)
+    close(result, x.double() @ w.double().t())
+    result.sum().backward()
+    close(x.grad, w.double().sum(0).expand(5, 6))
+    close(w.grad, x.double().sum(0) * (w != 0))
+
+
 def test_one_graph_serves_any_batch(fresh_compiler):
     w, bias = weight(), torch.randn(12)
     layer = compiled(lambda x: F.linear(x, w, bias).relu(), dynamic=True)
