@@ -2,12 +2,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from gpu_path import never_waiting
 from torch import func
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.primitives import block_linear, sampled_blocks
 from sparse_dispatch.lowering.primitives.matrix import Entries
-from support import agree, agree_compiled, close, compiled, dense64, every_float, message_of, sparse
+from support import (
+    agree,
+    agree_compiled,
+    close,
+    compiled,
+    dense64,
+    every_float,
+    message_of,
+    sparse,
+    stored_mask,
+)
 
 OFFSETS, IDS = torch.tensor([0, 3, 3, 4]), torch.tensor([1, 0, 1, 1])  # unsorted, repeated, and an empty line
 ENTRIES = Entries(OFFSETS, IDS, "csr")
@@ -63,6 +74,18 @@ def test_no_blocks():
     agree(
         SPELLINGS["linear"][0], torch.zeros(12, 6).to_sparse_bsr((4, 3)), torch.randn(5, 6), torch.randn(12)
     )
+
+
+@pytest.mark.parametrize("block", [None, (8, 4)], ids=str)
+def test_a_step_never_waits_for_the_host(block, gpu):
+    dense = torch.randn(16, 8, device=gpu).tril(-8)
+    w = sd.wrap(dense.to_sparse_bsr(block) if block else dense.to_sparse_csr()).requires_grad_()
+    x = torch.randn(3, 8, device=gpu, requires_grad=True)
+    torch.autograd.grad(F.linear(x, w).sum(), (x, w))
+    with never_waiting(gpu):
+        by_x, by_w = torch.autograd.grad(F.linear(x, w).sum(), (x, w))
+    close(by_x, dense.double().sum(0).expand(3, 8))
+    close(by_w, dense64(x).sum(0) * stored_mask(w))
 
 
 def test_autocast():
