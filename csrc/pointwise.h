@@ -66,7 +66,31 @@ SD_UNARY(to_bfloat16, round_to<BFloat16>(a))
   }                                                                                        \
   SD_SLEEF_OVERLOADS(name, ulp)
 
+namespace library {
 SD_MATH(exp, u10)
+}
+
+// Within about one unit in the last place. Inline for floats: a call would push a kernel's sums out of their
+// registers. 2^n is applied in two halves, so that results may be subnormal or infinite.
+template <class V>
+SD_INLINE V exp(V a) {
+  if constexpr (sizeof(a[0]) == 8) {
+    return library::exp(a);
+  } else {
+    using Integers = decltype(a < a);
+    const V lowest = V{} - 104, highest = V{} + 89, rounder = V{} + 0x1.8p23f;
+    V x = lowest > a ? lowest : a;
+    x = highest < x ? highest : x;
+    const V rounded = x * 0x1.715476p0f + rounder, n = rounded - rounder;
+    const V r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, r2 = r * r;
+    const V low = 0.5f + r * (1.f / 6), middle = 1.f / 24 + r * (1.f / 120), high = 1.f / 720 + r * (1.f / 5040);
+    const V power = 1 + (r + r2 * (low + r2 * (middle + r2 * high)));
+    const Integers whole = ((bit_cast<Integers>(rounded) & 0x1ff) ^ 0x100) - 0x100, half = whole >> 1;
+    using Bits = Vec<uint32_t, sizeof(V) / 4>;
+    return power * bit_cast<V>(Bits(half + 127) << 23) * bit_cast<V>(Bits(whole - half + 127) << 23);
+  }
+}
+
 SD_MATH(expm1, u10)
 SD_MATH(log, u10)
 SD_MATH(erf, u10)

@@ -1,16 +1,11 @@
 // For each row i, the sum over k in [offsets[i], offsets[i + 1]) of weights[order[k]] * x[index[k]].
 //
-// Note [Long rows]
-// The entries are cut into blocks of kBlock, whatever the rows. A block that lies wholly inside one row is
-// summed on its own in a first pass, and its row then adds these partial sums. So one long row is shared
-// by all threads, its rounding error stays small, and no bit of a result depends on the thread count.
-//
 // Note [Tiles]
 // A tile of kVectors vectors is summed in registers. Nothing is masked: a last tile or a last vector that
 // would pass the end of the row is moved back to end there, and computes a few columns twice.
 #pragma once
 
-#include "runtime.h"
+#include "row_shares.h"
 #include "vec.h"
 
 namespace sd {
@@ -90,21 +85,6 @@ struct SegmentSums {
     }
   }
 
-  // How many rows i have offsets[i] + row_cost * i below `cost`.
-  int64_t rows_below(int64_t cost, int64_t row_cost) const {
-    int64_t low = 0, high = rows;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      if (offsets[middle] + row_cost * middle < cost) low = middle + 1;
-      else high = middle;
-    }
-    return low;
-  }
-
-  bool inside_one_row(int64_t block) const {
-    return offsets[rows_below(block * kBlock + 1, 0)] >= (block + 1) * kBlock;
-  }
-
   void sum_block(int64_t block) const {
     for (int64_t column = 0; column < width; column += kTile) {
       Tile tile = tile_at(column);
@@ -180,18 +160,9 @@ struct SegmentSums {
   // Shares the rows out as visit(task, first_row, end_row). Finishing a row costs `row_cost` entries.
   template <class Visit>
   void for_each_task(int64_t row_cost, const Visit& visit) const {
-    const int64_t cost = nnz + row_cost * rows, grain = 1 + (1 << 16) / (width + 8);
-    if (partials) {
-      const int64_t blocks = nnz / kBlock, tasks = task_count(blocks, 1 + grain / kBlock, threads);
-      parallel_for(tasks, threads, [&](int64_t task) {
-        for (int64_t block = blocks * task / tasks; block < blocks * (task + 1) / tasks; ++block)
-          if (inside_one_row(block)) sum_block(block);
-      });
-    }
-    const int64_t tasks = task_count(cost, grain, threads);
-    parallel_for(tasks, threads, [&](int64_t task) {
-      visit(task, rows_below(cost * task / tasks, row_cost), rows_below(cost * (task + 1) / tasks, row_cost));
-    });
+    const RowShares<typename Config::Offset, kBlock> shares{offsets, rows, nnz, width, threads};
+    if (partials) shares.for_each_inner_block([&](int64_t block) { sum_block(block); });
+    shares.for_each_task(row_cost, visit);
   }
 };
 

@@ -56,15 +56,15 @@ class Slices:
         self.values = values.permute(self._order).reshape(pattern.nnz, *sizes)
 
         self._kept = kept = [dim for dim in range(sparse_dims) if dim not in dims]
-        self._entries: Entries | None = None  # if each entry is a slice, or all are one
+        self.entries: Entries | None = None  # if each entry is a slice, or all are one
         self._distinct: Tensor | None = None
         self.count = pattern.nnz if kept else 1
         if len(kept) == 1 < sparse_dims and not stay_sparse:
-            self._entries, self.count = pattern.entries_along(kept[0]), pattern.shape[kept[0]]
+            self.entries, self.count = pattern.entries_along(kept[0]), pattern.shape[kept[0]]
         elif 0 < len(kept) < sparse_dims:
             ids = pattern.coordinates()
             groups = group_by([ids[dim] for dim in kept], [pattern.shape[dim] for dim in kept], values)
-            self._entries, self._distinct = Entries(groups.of_each_entry(), None), groups.distinct
+            self.entries, self._distinct = Entries(groups.of_each_entry(), None), groups.distinct
             self.count = groups.distinct.size(1)
 
     @staticmethod
@@ -75,7 +75,7 @@ class Slices:
 
     @property
     def are_whole_entries(self) -> bool:
-        return self._entries is None and bool(self._kept)
+        return self.entries is None and bool(self._kept)
 
     @property
     def is_one(self) -> bool:
@@ -83,20 +83,20 @@ class Slices:
 
     @cached_property
     def of_each_entry(self) -> Tensor:
-        if self._entries is None:
+        if self.entries is None:
             return (
                 torch.arange(self.count, device=self.values.device) if self._kept else zero_ids(self.values)
             )
-        row = self._entries.row
+        row = self.entries.row
         assert row is not None
-        return self.source._pattern.ids(self._kept[0]) if self._entries.layout == "csr" else row.long()
+        return self.source._pattern.ids(self._kept[0]) if self.entries.layout == "csr" else row.long()
 
     def total(self, x: Tensor) -> Tensor:
         """`x` is like `values`."""
         if self.is_one:
             return x.sum((0, 1), dtype=x.dtype).unsqueeze(0)
         x = x.squeeze(1) if surely(x.size(1) == 1) else x.sum(1, dtype=x.dtype)
-        return x if self._entries is None else sum_rows(self._entries, x, self.count)
+        return x if self.entries is None else sum_rows(self.entries, x, self.count)
 
     def scattered(self, x: Tensor, how: str, empty: float = 0) -> Tensor:
         """`scatter_reduce` over the stored elements."""
@@ -114,7 +114,7 @@ class Slices:
 
     def each(self, result: Tensor) -> Tensor:
         """A result at each entry, so that it broadcasts with `values`."""
-        return (result if self._entries is None else take_rows(result, self.of_each_entry)).unsqueeze(1)
+        return (result if self.entries is None else take_rows(result, self.of_each_entry)).unsqueeze(1)
 
     def absent(self) -> Tensor:
         """How many elements of each slice are not stored. It broadcasts with a result."""

@@ -1,4 +1,4 @@
-"""From pointwise ATen nodes to the steps of an epilogue."""
+"""From pointwise ATen nodes to the steps of an epilogue or an edge program."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,6 @@ from sparse_dispatch.lowering.epilogue import Argument, Epilogue, Step
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type
-
-Emit = Callable[..., Argument]
 
 
 def _same_name(name: str) -> Callable[..., Argument]:
@@ -46,15 +44,36 @@ _TRUTH_VALUED = {
 }
 
 
-def _operation(node: Node) -> Any:
+def operation_of(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _is_square(node: Node) -> bool:
-    return node.target is aten.pow.Tensor_Scalar and bool(node.args[1] == 2)
+_POWERS: dict[Any, Callable[..., Argument]] = {
+    2: lambda emit, a: emit("mul", a, a),
+    0.5: _same_name("sqrt"),
+    -0.5: _TRANSLATIONS[aten.rsqrt],
+    -1: _TRANSLATIONS[aten.reciprocal],
+    1: lambda emit, a: emit("mul", a, 1.0),
+}
 
 
-def _constant(x: Any) -> float | None:
+def _is_power(node: Node) -> bool:
+    return node.target is aten.pow.Tensor_Scalar and node.args[1] in _POWERS
+
+
+def compares(node: Node) -> bool:
+    return operation_of(node) in _TRUTH_VALUED
+
+
+def translate(node: Node, emit: Callable[..., Any], argument: Callable[[Any], Any]) -> Any:
+    """Of any node that `can_translate` but a cast."""
+    if _is_power(node):
+        return _POWERS[node.args[1]](emit, argument(node.args[0]))
+    keywords = {name: argument(x) for name, x in node.kwargs.items()}
+    return _TRANSLATIONS[operation_of(node)](emit, *map(argument, node.args), **keywords)
+
+
+def constant_of(x: Any) -> float | None:
     """The number that an argument holds everywhere, if the graph shows it."""
     if isinstance(x, bool | int | float):
         return float(x)
@@ -67,7 +86,7 @@ def _constant(x: Any) -> float | None:
 
 def can_translate(node: Node, acc: torch.dtype) -> bool:
     """Whether computing this node in `acc` gives what ATen would."""
-    operation, result = _operation(node), node.meta.get("val")
+    operation, result = operation_of(node), node.meta.get("val")
     if not isinstance(result, Tensor) or set(node.kwargs) - {"alpha"}:
         return False
     computable = (acc, torch.float32, *HALF)
@@ -82,7 +101,7 @@ def can_translate(node: Node, acc: torch.dtype) -> bool:
         # ATen rounds a number to the tensor's dtype before it compares them.
         numbers = [x for x in node.args if not isinstance(x, Node)]
         return all(x == 0 for x in numbers) or all(t.dtype == acc for t in tensors)  # type: ignore[union-attr]
-    return (operation in _TRANSLATIONS or _is_square(node)) and result.dtype in computable
+    return (operation in _TRANSLATIONS or _is_power(node)) and result.dtype in computable
 
 
 class EpilogueBuilder:
@@ -104,24 +123,20 @@ class EpilogueBuilder:
         if x in self._unrounded:
             return self._emit(f"to_{name_of(x.meta['val'].dtype)}", self._values[x])
         if x not in self._values:
-            if (constant := _constant(x)) is not None:
+            if (constant := constant_of(x)) is not None:
                 return constant
             self._values[x] = f"x{len(self.operands)}"
             self.operands.append(x)
         return self._values[x]
 
     def add(self, node: Node) -> None:
-        if _operation(node) is CAST:
+        if operation_of(node) is CAST:
             self._values[node] = self._argument(node.args[0])
             # A store rounds by itself, so the cast needs a step only if its result is computed with.
             if node.meta["val"].dtype in {torch.float32, *HALF} - {self.acc}:
                 self._unrounded.add(node)
-        elif _is_square(node):
-            self._values[node] = self._emit("mul", *[self._argument(node.args[0])] * 2)
         else:
-            keywords = {name: self._argument(x) for name, x in node.kwargs.items()}
-            translate = _TRANSLATIONS[_operation(node)]
-            self._values[node] = translate(self._emit, *map(self._argument, node.args), **keywords)
+            self._values[node] = translate(node, self._emit, self._argument)
 
     def finish(self, results: list[Node]) -> Epilogue:
         return Epilogue(tuple(self.steps), tuple(str(self._values[node]) for node in results))

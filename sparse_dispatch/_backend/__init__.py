@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from sparse_dispatch import _interception
-from sparse_dispatch._backend import boundary, tables
+from sparse_dispatch._backend import boundary, sampling, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks, inductor
 from sparse_dispatch.lowering.kernels.build import has_compiler
 from sparse_dispatch.lowering.torch_internals import with_torch_function
@@ -25,14 +25,15 @@ class _Backend:
         self, graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:
         if not graphs.has_sparse_work(graph):
-            return inductor.compile_dense(graph, inputs, mode, options)
+            return inductor.compile_with_passes(graph, inputs, mode, options)  # it may pass messages
         with with_torch_function():
             graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
+            sampling.sample_products(graph)
             inputs, add_tokens = tables.tap(graph, inputs)
             inputs, adapt = boundary.flatten(graph, inputs)
             if graphs.runs_on_cpu(graph) and not has_compiler():
                 return add_tokens(adapt(inductor.compile_without_kernels(graph, inputs)))
-            return add_tokens(adapt(inductor.compile_sparse(graph, inputs, mode, options)))
+            return add_tokens(adapt(inductor.compile_with_passes(graph, inputs, mode, options)))
 
 
 backend = _Backend()

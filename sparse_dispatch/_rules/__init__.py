@@ -4,6 +4,7 @@ from sparse_dispatch._rules import (  # noqa: F401
     accessors,
     accumulation,
     arithmetic,
+    attention,
     broadcasting,
     conversions,
     copies,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
+from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
 from sparse_dispatch._broadcast import broadcast, target_shape
 from sparse_dispatch._checks import broadcast_shape
 from sparse_dispatch._entries import coalesced
@@ -31,7 +31,7 @@ def _rows_of(x: Tensor, batch_ids: list[Tensor], ids: Tensor) -> tuple[Tensor, T
     return x.reshape(math.prod(x.shape[:-1]), x.size(-1)), ravel([*kept, ids], x.shape[:-1])
 
 
-def _dots(pattern: Pattern, p: Tensor, q: Tensor) -> Tensor:
+def dots_at(pattern: Pattern, p: Tensor, q: Tensor) -> Tensor:
     if len(pattern.shape) == 2:
         return sampled_dot(pattern.entries, p, q, accumulation_dtype(p.dtype))
     *batch, row, col = pattern.coordinates()
@@ -52,7 +52,9 @@ def sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, a
     batch = broadcast_shape(name, broadcast_shape(name, mat1.shape[:-2], mat2.shape[:-2]), input.shape[:-2])
     shape = target_shape(name, input.shape, (*batch, mat1.size(-2), mat2.size(-1)))
     a = coalesced(broadcast(with_sparse_dims(input, input.dim()), shape))  # type: ignore[arg-type]
-    values = plus_term(name, values_of(a), _dots(a._pattern, mat1, mat2.mT), beta, alpha)
+    values = dots_at(a._pattern, mat1, mat2.mT)
+    if (beta, alpha) != (0, 1) or tracks_gradient(a):
+        values = plus_term(name, values_of(a), values, beta, alpha)
     return from_values(a._pattern, values.to(a.dtype))
 
 

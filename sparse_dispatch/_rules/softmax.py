@@ -1,12 +1,13 @@
 """Softmax. That of `torch.sparse` leaves absent entries out; the usual one counts them, and is dense."""
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._checks import wrap_dim
 from sparse_dispatch._entries import to_dense
 from sparse_dispatch._layout import COO
@@ -15,6 +16,10 @@ from sparse_dispatch._slices import Slices
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.primitives.segment_softmax import segment_softmax
+from sparse_dispatch.lowering.torch_internals import surely
+
+_MOST_SLICES = 1 << 24
 
 
 def _of_stored(
@@ -27,10 +32,13 @@ def _of_stored(
     if not dtype.is_floating_point:
         raise OperandError(f"{name}: needs a floating-point dtype, not {dtype}")
     dims = [wrap_dim(name, dim, max(input.dim(), 1))][: input.dim()]
-    # A copy forgets any broadcast. COO may have far more slices than entries, so only those in use count.
-    slices = Slices(
-        cast(SparseTensor, input.to(dtype, copy=True)), dims, stay_sparse=input._pattern.layout == COO
-    )
+    # COO may have far more slices than entries, so then only those in use count.
+    is_vast = input._pattern.layout == COO and any(surely(n > _MOST_SLICES) for n in input._pattern.shape)
+    # A new tensor forgets any broadcast.
+    slices = Slices(from_values(input._pattern, values_of(input).to(dtype)), dims, stay_sparse=is_vast)
+    if slices.entries is not None and surely(slices.values.size(1) == 1):
+        x = slices.values.flatten(1)
+        return slices.like_source(segment_softmax(slices.entries, x, slices.count, log))
     values = slices.values.to(accumulation_dtype(dtype))
     shifted = values - slices.each(slices.scattered(values.detach(), "amax"))
     totals = slices.each(slices.total(powers := shifted.exp()))

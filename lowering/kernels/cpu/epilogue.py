@@ -16,13 +16,13 @@ class Operand(NamedTuple):
     varies_in_row: bool
 
 
-def _expression(argument: Argument) -> str:
+def expression(argument: Argument, vector: str = "V") -> str:
     if isinstance(argument, str):
         return argument
     literal = argument.hex()
     if not math.isfinite(argument):
         literal = literal.replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
-    return f"sd::splat<V>(Acc({literal}))"
+    return f"sd::splat<{vector}>(Acc({literal}))"
 
 
 def epilogue_struct(epilogue: Epilogue, operands: Sequence[Operand], outputs: Sequence[torch.dtype]) -> str:
@@ -35,7 +35,7 @@ def epilogue_struct(epilogue: Epilogue, operands: Sequence[Operand], outputs: Se
         else:
             body.append(f"const V x{i} = sd::splat<V>(sd::load_one<Acc>(in{i} + row * stride{i}));")
     for i, (operation, arguments) in enumerate(epilogue.steps):
-        body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(_expression, arguments))});")
+        body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(expression, arguments))});")
     for i, (result, dtype) in enumerate(zip(epilogue.results, outputs, strict=True)):
         fields.append(f"{CPP_TYPES[dtype]}* out{i};")
         body.append(f"sd::store(out{i} + row * width + column, {result});")
@@ -89,7 +89,7 @@ def rule_struct(program: Epilogue, tables: Sequence[Operand], scalars: int, stoc
             before += [f"Acc total{i} = 0;", *_over_the_row([*body, add])]
             body.append(f"const V t{i} = sd::splat<V>(total{i} / Acc(width));")
         else:
-            body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(_expression, arguments))});")
+            body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(expression, arguments))});")
     return "\n".join(
         [
             "struct Rule {",

@@ -9,17 +9,25 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
+from sparse_dispatch._backend import sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
-from sparse_dispatch.lowering.passes import run_post_grad_passes
+from sparse_dispatch.lowering.passes import run_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.name_sizes import name_sizes
 from sparse_dispatch.lowering.sources import package_digest
 from sparse_dispatch.lowering.torch_internals import leaves
 
 Compiled = Callable[..., Any]
 
-_IN_GRAPH_FUNCTIONS = (assemble_input, disassemble, sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
+_IN_GRAPH_FUNCTIONS = (
+    assemble_input,
+    disassemble,
+    sparsify,
+    *CONSTRUCTORS.values(),
+    *LOOKUPS.values(),
+    *sampling.IN_GRAPH,
+)
 
 
 class _Passes(CustomGraphPass):
@@ -39,23 +47,17 @@ class _Passes(CustomGraphPass):
         return None if None in theirs else (package_digest(), *theirs)
 
 
-def _inductor(mode: str | None, options: Any) -> Any:
-    return torch._TorchCompileInductorWrapper(mode, options, None)
-
-
-def compile_dense(graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Compiled:
-    compiled: Compiled = _inductor(mode, options)(graph, inputs)
-    return compiled
-
-
-def compile_sparse(graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Compiled:
-    inductor = _inductor(mode, options)
+def compile_with_passes(
+    graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any
+) -> Compiled:
+    inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)
 
     def setting(name: str) -> Any:
         return inductor.config.get(name, getattr(config, name))
 
     cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
     inductor.config |= {
+        "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), run_joint_passes),
         "joint_custom_post_pass": _Passes(setting("joint_custom_post_pass"), name_sizes),
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,

@@ -1,0 +1,139 @@
+"""edge_program: gathers, pointwise work and reductions in one kernel; see Note [Edge programs].
+
+It has no derivative. The compiler emits it after differentiation, and `attention.py` writes its own.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering import epilogue as epilogues
+from sparse_dispatch.lowering.axis import Axis, axis_of
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, name_of
+from sparse_dispatch.lowering.edge_program import AXES, ENTRY, WHOLE, EdgeProgram, Shape, parse
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.select import kernels_on
+from sparse_dispatch.lowering.primitives.library import define
+from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.primitives.segment_reduce import _broadcast_operand as broadcast_operand
+
+# What an index tensor holds. Of ids that wrap, the negative ones count from the end.
+IDS, WRAPPING_IDS, OFFSETS = "ids", "wrapping", "offsets"
+
+
+def widths_of(program: EdgeProgram, heads: int, operands: Sequence[Tensor]) -> list[int]:
+    widths = [1] * len(operands)
+    for operand, place, headed in program.reads.values():
+        columns = math.prod(operands[operand].shape[place != WHOLE :])
+        widths[operand] = columns // heads if headed else columns
+    return widths
+
+
+def _new_outputs(
+    program: EdgeProgram, shapes: list[Shape], like: Tensor, rows: int, heads: int, dtypes: Sequence[str]
+) -> list[Tensor]:
+    """The epilogue's outputs stand for the last result."""
+    shapes = shapes + shapes[-1:] * (len(dtypes) - len(program.results))
+    return [
+        like.new_empty((rows, shape.columns(heads)), dtype=getattr(torch, dtype))
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+
+
+def _check(program: EdgeProgram, axes: Sequence[Axis], nnz: int, operands: Sequence[Tensor]) -> None:
+    rows = {ENTRY: nnz} | {name: axis.size for name, axis in zip(AXES, axes, strict=False)}
+    devices = {axis.device for axis in axes} | {x.device for x in operands}
+    if len(devices) > 1:
+        raise OperandError(f"edge_program: the operands are on {' and '.join(sorted(map(str, devices)))}")
+    for name, (operand, place, _) in program.reads.items():
+        if place != WHOLE and operands[operand].shape[:1] != (rows[place],):
+            shape = tuple(operands[operand].shape)
+            raise OperandError(f"edge_program: {name} needs {rows[place]} rows, but has shape {shape}")
+
+
+def _implementation(
+    text: str,
+    indices: Sequence[Tensor],
+    forms: Sequence[str],
+    sizes: Sequence[int],
+    nnz: int,
+    heads: int,
+    operands: Sequence[Tensor],
+    acc: torch.dtype,
+    epilogue: str,
+    epilogue_operands: Sequence[Tensor],
+    dtypes: Sequence[str],
+) -> list[Tensor]:
+    program, like = parse(text), [*indices, *operands][0]
+    axes = [
+        axis_of(
+            ids if ids.dim() == 1 else ids.flatten(), size, nnz, form == OFFSETS, "node", form == WRAPPING_IDS
+        )
+        for ids, form, size in zip(indices, forms, sizes, strict=True)
+    ]
+    # A number may come as a tensor on the CPU.
+    operands = [x.contiguous() if x.dim() else x.to(like.device) for x in operands]
+    _check(program, axes, nnz, operands)
+    widths = widths_of(program, heads, operands)
+    shapes = program.result_shapes(program.shapes(widths))
+    outputs = _new_outputs(program, shapes, like, nnz if program.is_map else sizes[0], heads, dtypes)
+    if outputs[-1].numel():
+        extras = [broadcast_operand(x, outputs[-1].shape, like.device) for x in epilogue_operands]
+        kernels_on(like.device).edge_program(
+            program, axes, heads, operands, tuple(widths), acc, epilogues.parse(epilogue), extras, outputs
+        )
+    return outputs
+
+
+def _fake(text: str, indices: Any, forms: Any, sizes: Any, nnz: int, heads: int, *rest: Any) -> list[Tensor]:
+    program, (operands, *_, dtypes) = parse(text), rest
+    shapes = program.result_shapes(program.shapes(widths_of(program, heads, operands)))
+    rows = nnz if program.is_map else sizes[0]
+    return _new_outputs(program, shapes, [*indices, *operands][0], rows, heads, dtypes)
+
+
+OPERATOR = define(
+    "edge_program(str program, Tensor[] indices, str[] forms, SymInt[] sizes, SymInt nnz, SymInt heads, "
+    "Tensor[] operands, ScalarType acc, str epilogue, Tensor[] epilogue_operands, str[] dtypes) -> Tensor[]",
+    _implementation,
+    _fake,
+)
+
+
+def arguments_of(
+    program: str,
+    axes: Sequence[tuple[Any, str, Any]],
+    nnz: Any,
+    heads: Any,
+    operands: Sequence[Any],
+    acc: torch.dtype,
+    dtypes: Sequence[torch.dtype],
+) -> tuple[Any, ...]:
+    """For OPERATOR, with no epilogue. An axis is an index tensor, its form and the size that it indexes."""
+    indices, forms, sizes = ([axis[part] for axis in axes] for part in range(3))
+    names = [name_of(dtype) for dtype in dtypes]
+    return program, indices, forms, sizes, nnz, heads, list(operands), acc, str(epilogues.IDENTITY), [], names
+
+
+def axes_for(entries: Entries, rows: int, columns: int = 0) -> list[tuple[Any, str, int]]:
+    return [
+        (entries.row, OFFSETS if entries.layout == "csr" else IDS, rows),
+        (entries.col, OFFSETS if entries.layout == "csc" else IDS, columns),
+    ]
+
+
+def run_program(
+    program: str,
+    axes: Sequence[tuple[Any, str, int]],
+    nnz: int,
+    heads: int,
+    operands: Sequence[Tensor],
+    dtypes: Sequence[torch.dtype],
+) -> list[Tensor]:
+    operands = [x.detach() for x in operands]
+    acc = accumulation_dtype(*dtypes)
+    results: list[Tensor] = OPERATOR(*arguments_of(program, axes, nnz, heads, operands, acc, dtypes))
+    return results
