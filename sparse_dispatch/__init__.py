@@ -3,6 +3,9 @@
 The names in `__all__` are the public API. Everything else, `lowering` included, may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from sparse_dispatch import _rules, optim  # noqa: F401  (importing _rules registers them)
 from sparse_dispatch._compile import compile
 from sparse_dispatch._fallback import FallbackError, FallbackWarning, strict
@@ -16,6 +19,7 @@ __all__ = [
     "FallbackWarning",
     "SparseTensor",
     "compile",
+    "distributed",
     "is_sparse",
     "optim",
     "strict",
@@ -23,3 +27,12 @@ __all__ = [
     "unwrap",
     "wrap",
 ]
+
+if TYPE_CHECKING:
+    from sparse_dispatch import distributed
+else:
+
+    def __getattr__(name):
+        if name != "distributed":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")  # on first use, to keep importing quick

@@ -135,8 +135,16 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
     return type(result)([write_out(name, *pair) for pair in zip(target, result, strict=True)])
 
 
+def _collective(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    from sparse_dispatch.distributed._collectives import by_name  # which is built on the rules
+
+    return by_name(func.__name__)(*args, **kwargs)
+
+
 @functools.lru_cache(maxsize=4096)
 def _handler(func: Callable[..., Any]) -> Handler:
+    if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+        return _collective
     name = _name_of(func)
     if name not in RULES and (name in _METADATA or name.endswith(("__get__", "__set__", "__delete__"))):
         return _on_wrapper

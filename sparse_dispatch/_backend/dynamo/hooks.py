@@ -4,10 +4,11 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.tensor import TensorVariable
 
@@ -17,6 +18,7 @@ from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
 from sparse_dispatch._embeddings.table import Table
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.distributed._usage import counted
 from sparse_dispatch.lowering.torch_internals import is_traced
 
 # What is replaced, and the parameters that it must start with.
@@ -39,13 +41,28 @@ def _misfit() -> str | None:
     return None
 
 
-def _compiles_with(tx: Any, backend: object) -> bool:
-    compiler = tx.output.compiler_fn
-    while compiler is not None and compiler is not backend:
-        compiler = getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(
-            compiler, "compiler_fn", None
+def _compilers(compiler: Any) -> Iterator[Any]:
+    """From the outermost wrapper to the backend."""
+    while compiler is not None:
+        yield compiler
+        compiler = (
+            _under_ddp(compiler)
+            or getattr(compiler, "_torchdynamo_orig_backend", None)
+            or getattr(compiler, "compiler_fn", None)
         )
-    return compiler is backend
+
+
+def _under_ddp(compiler: Any) -> Any:
+    """What compiles the pieces, if `compiler` cuts graphs at the buckets of DistributedDataParallel."""
+    return getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None)
+
+
+def _is_ours(output: Any, backend: object) -> bool:
+    return any(compiler is backend for compiler in _compilers(output.compiler_fn))
+
+
+def _compiles_with(tx: Any, backend: object) -> bool:
+    return _is_ours(tx.output, backend)
 
 
 def _is_sparse_lookup(node: Any) -> bool:
@@ -55,6 +72,16 @@ def _is_sparse_lookup(node: Any) -> bool:
     example: Any = getattr(table, "meta", {}).get("example_value")
     is_plain = isinstance(example, torch.Tensor) and is_traced(example)
     return sparse is True and is_plain and example.is_floating_point()
+
+
+def _can_be_cut(graph: Any) -> bool:
+    """Whether its pieces would pass only dense tensors to each other, forward and backward."""
+    return all(
+        node.graph is graph.graph
+        and node.target in LOOKUPS.values()
+        and table_and_flag(node.target, node.args, node.kwargs)[0].op == "placeholder"
+        for node in filter(graphs.is_sparse_work, graphs.all_nodes(graph))
+    )
 
 
 def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -110,6 +137,18 @@ def install(backend: object) -> bool:
             return variables.result_variable(tx, proxy, example_value, options=rest[1])
         dense_cls = TensorVariable if target_cls is variables.SparseVariable else target_cls
         return original(dense_cls, tx, proxy, example_value, *rest)
+
+    @_replace(OutputGraph, "call_user_compiler")
+    def compile_graph(original: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_ours(output, backend):
+            return original(output, graph, *args, **kwargs)
+        outermost = output.compiler_fn
+        if not _can_be_cut(graph):
+            output.compiler_fn = next(filter(None, map(_under_ddp, _compilers(outermost))), outermost)
+        try:
+            return counted(original(output, graph, *args, **kwargs))
+        finally:
+            output.compiler_fn = outermost
 
     def sparsifying(name: str) -> Callable[..., Any]:
         def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:

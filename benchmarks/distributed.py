@@ -1,0 +1,160 @@
+"""The sparse all-reduce beside gloo's own, and a DDP step beside stock DDP, with the bytes that each sends.
+
+Run it as: torchrun --standalone --nproc-per-node 2 benchmarks/distributed.py
+"""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import harness
+import sparse_dispatch as sd
+from harness import OURS
+from sparse_dispatch.distributed import _traffic
+
+BAG = 10
+
+
+def bytes_sent(function: Callable[[], Any]) -> int:
+    """By a rank in one call, on average: what Linux counts as written by the processes."""
+
+    def written() -> int:
+        return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+    dist.barrier()
+    before = written()
+    function()
+    dist.barrier()
+    dist.all_reduce(total := torch.tensor(written() - before))
+    return int(total) // dist.get_world_size()
+
+
+def median_ms(contenders: harness.Contenders, rounds: int) -> dict[str, float]:
+    """Until the last rank is done. The harness's own loop would let each rank choose its number of calls."""
+    times = torch.empty(len(contenders), rounds)
+    for turn in range(rounds):
+        for i, function in enumerate(contenders.values()):
+            dist.barrier()
+            times[i, turn] = harness._seconds(function, 1)
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    return dict(zip(contenders, (1000 * times.median(1).values).tolist(), strict=True))
+
+
+def all_reduce(ids: Tensor, rows: int, width: int, device: torch.device) -> None:
+    gradient = torch.sparse_coo_tensor(ids[None], torch.randn(len(ids), width), (rows, width)).to(device)
+
+    def reduced(reduce: Callable[[Tensor], Any], x: Tensor) -> Callable[[], Tensor]:
+        def call() -> Tensor:
+            reduce(copy := x.clone())
+            return copy
+
+        return call
+
+    table = harness.Table("All-reduce", device, ["Gradient"], ["gloo"])
+    for label, x in {"unsorted": gradient, "coalesced": gradient.coalesce()}.items():
+        contenders = {OURS: reduced(sd.distributed.all_reduce, sd.wrap(x))}
+        contenders[f"{OURS}, native"] = reduced(sd.distributed.all_reduce, x)
+        if dist.get_backend() == "gloo":
+            contenders["gloo"] = reduced(dist.all_reduce, x)
+        harness.check_agreement({name: [f().coalesce().values()] for name, f in contenders.items()})
+        times = median_ms(contenders, 100)
+        table.add([label], times)
+        table.add([f"{label}, native"], {**times, OURS: times[f"{OURS}, native"]})
+
+
+class Model(nn.Module):
+    def __init__(self, weight: Tensor, sparse: bool) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.EmbeddingBag.from_pretrained(weight.clone(), freeze=False, mode="sum", sparse=sparse)
+        self.head = nn.Linear(weight.size(1), 1)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.table(ids)).square().mean()
+
+
+def step(ids: Tensor, rows: int, width: int, device: torch.device, rounds: int) -> None:
+    weight, bags = torch.randn(rows, width) / 10, ids.view(-1, BAG).to(device)
+
+    def trainer(model: nn.Module, optimizer_type: Any, **options: Any) -> Callable[[], list[Tensor]]:
+        parallel = DistributedDataParallel(model.to(device), **options)
+        optimizer = optimizer_type(parallel.parameters(), lr=0.01)
+
+        def call() -> list[Tensor]:
+            optimizer.zero_grad()
+            (loss := parallel(bags)).backward()
+            optimizer.step()
+            return [loss.detach()]
+
+        return call
+
+    contenders = {"dense DDP": trainer(Model(weight, False), torch.optim.SGD, gradient_as_bucket_view=True)}
+    if dist.get_backend() == "gloo":
+        contenders["sparse DDP"] = trainer(Model(weight, True), torch.optim.SGD)
+    contenders[OURS] = trainer(sd.wrap(Model(weight, True)), sd.optim.SGD)
+    for _ in range(3):
+        harness.check_agreement({name: f() for name, f in contenders.items()})
+    times = median_ms(contenders, rounds)
+    harness.Table("SGD step", device, [], [name for name in contenders if name != OURS]).add([], times)
+    print(f"\n{times['dense DDP'] / times[OURS]:.0f}x as fast as dense DDP")
+    if dist.get_backend() == "gloo":
+        sent = {name: bytes_sent(f) for name, f in contenders.items()}
+        print("\nBytes that a rank sends in a step:", ", ".join(f"{name} {n:,}" for name, n in sent.items()))
+        print(f"{sent['dense DDP'] / sent[OURS]:.0f}x fewer than dense DDP")
+        print(f"The formula, for the table: {predicted(dist.get_world_size(), len(ids), rows, width):,.0f}")
+
+
+def sizes_of(ranks: int, touched: int, rows: int, width: int) -> _traffic.Sizes:
+    return _traffic.Sizes(ranks, touched, _traffic.uniform_union(ranks, touched, rows), rows, 4 * width, 4)
+
+
+def predicted(ranks: int, touched: int, rows: int, width: int) -> float:
+    return _traffic.bytes_sent(sizes_of(ranks, touched, rows, width))
+
+
+def projection(touched: int, rows: int, width: int) -> None:
+    print("\nProjected MB that a rank sends.\n")
+    print("| Ranks | Rows in the union | All-gather | By owner | Dense | Chosen | Fewer than dense DDP |")
+    print("|---" * 7 + "|")
+    for ranks in (8, 32, 128, 512, 1024):
+        sizes = sizes_of(ranks, touched, rows, width)
+        cells = [f"{sent / 1e6:,.1f}" for sent in _traffic.bytes_by_algorithm(sizes).values()]
+        ratio = 2 * (ranks - 1) / ranks * rows * sizes.value_bytes / _traffic.bytes_sent(sizes)
+        cells = [f"{ranks:,}", f"{sizes.union:,.0f}", *cells, _traffic.choose(sizes), f"{ratio:.1f}x"]
+        print(f"| {' | '.join(cells)} |")
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--touched", type=float, default=0.005, help="the share of the rows, on each rank")
+    options = parser.parse_args()
+    if not dist.is_torchelastic_launched():
+        parser.error("start it with torchrun")
+    warnings.filterwarnings("ignore", "Sparse invariant checks")
+    dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
+    if options.device.type == "cuda":
+        torch.cuda.set_device(dist.get_node_local_rank())
+    torch.manual_seed(dist.get_rank())
+    ids = torch.randperm(options.rows)[: max(1, int(options.rows * options.touched) // BAG) * BAG]
+    with contextlib.redirect_stdout(io.StringIO()) if dist.get_rank() else contextlib.nullcontext():
+        print(
+            f"{dist.get_world_size()} ranks, each on {len(ids):,} rows of {options.rows:,} x {options.width}"
+        )
+        all_reduce(ids, options.rows, options.width, options.device)
+        step(ids, options.rows, options.width, options.device, max(1, round(5 * options.seconds)))
+        projection(len(ids), options.rows, options.width)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Sums of the gradients of tables and sparse parameters over the ranks."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch import _stock_optimizers
+from sparse_dispatch._layout import Format, is_sparse
+from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.distributed._messages import Group
+from sparse_dispatch.distributed._rows import Form, tensor_of
+from sparse_dispatch.distributed._sums import Term, start_sums
+from sparse_dispatch.lowering.torch_internals import make_wrapper
+
+Gradients = list[Tensor | None]
+
+
+def _form_of_gradient(p: Tensor, wire: torch.dtype | None) -> Form:
+    if is_sparse(p):
+        return Form.of(wrap_tensor(p), wire)
+    return Form(tuple(p.shape), p.dtype, wire or p.dtype, Format(), 1)
+
+
+def summed_gradients(
+    parameters: Sequence[Tensor],
+    gradients: Gradients,
+    group: Group,
+    divisor: float,
+    wire: torch.dtype | None = None,
+) -> Gradients:
+    """In shared messages for each device. It may run in any thread."""
+    sums: Gradients = []
+    with torch.no_grad():
+        for device, pairs in itertools.groupby(
+            zip(parameters, gradients, strict=True), lambda x: x[0].device
+        ):
+            terms = [
+                Term.of(g if g is None else wrap_tensor(g), _form_of_gradient(p, wire)) for p, g in pairs
+            ]
+            claim = " and ".join(f"a gradient with {term.form}" for term in terms)
+            sums += start_sums("gradient all-reduce", claim, terms, group, device, divisor).result()
+    return sums
+
+
+def no_gradient(p: Tensor) -> SparseTensor:
+    form = _form_of_gradient(p, None)
+    return tensor_of(form.no_rows(p.device), form)
+
+
+def set_gradient(p: Tensor, gradient: Tensor | None) -> None:
+    """As the kind of tensor that backward gives this parameter."""
+    if isinstance(gradient, SparseTensor):
+        _stock_optimizers.install()  # this rank may never have looked anything up
+        if not is_sparse(p):
+            # Autograd adds the next gradient to it, and wants the table's strides.
+            contents, gradient = (
+                gradient._contents,
+                make_wrapper(SparseTensor, p.shape, p.dtype, p.device, p.stride()),
+            )
+            gradient._contents, contents.is_table_gradient = contents, True
+        elif not isinstance(p, SparseTensor):
+            gradient = unwrap_tensor(gradient)
+    p.grad = gradient

@@ -1,0 +1,124 @@
+"""Every private torch API that this package uses. Most belong to DistributedDataParallel."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import distributed as ddp_module
+
+from sparse_dispatch.distributed._messages import Group
+from sparse_dispatch.lowering.torch_internals import never_compiled
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DDP = nn.parallel.DistributedDataParallel
+_POINTS: dict[str, list[tuple[Any, str]]] = {
+    "choose_parameters": [(_DDP, "_build_params_for_reducer")],
+    "name_parameters": [(_DDP, "_build_debug_param_to_name_mapping")],
+    "copy_module": [(ddp_module, "_sync_module_states")],
+    "copy_buffers": [(_DDP, "_distributed_broadcast_coalesced")],
+    "before_forward": [(_DDP, "_pre_forward")],
+    "after_forward": [(_DDP, "_post_forward")],
+    "shadow_step": [(ddp_module._DDPJoinHook, "main_hook")],
+    "total_norm": [(nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")],
+    "save_optimizer": [(torch.optim.Optimizer, "state_dict")],
+    "load_optimizer": [(torch.optim.Optimizer, "load_state_dict")],
+}
+# Where the backward of a lookup with a sparse gradient meets its table, in eager and in compiled code.
+_LOOKUP_NODES = ("_LookupBackward", "_TokenBackward")
+
+
+def outside_graphs(function: F) -> F:
+    """`torch.compiler.disable`, but Dynamo is imported only by the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """The replacement gets the stock function, and then its arguments. It is never compiled."""
+    stock, untraced = getattr(owner, name), outside_graphs(replacement)
+
+    @functools.wraps(stock)
+    @never_compiled
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return replacement(stock, *args, **kwargs)
+        if owner is _DDP and args[0]._use_python_reducer:  # the one DDP that Dynamo traces with no break
+            return stock(*args, **kwargs)
+        return untraced(stock, *args, **kwargs)
+
+    setattr(owner, name, call)
+
+
+def intercept(**replacements: Callable[..., Any]) -> None:
+    for point, replacement in replacements.items():
+        for owner, name in _POINTS[point]:
+            replace(owner, name, replacement)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def second_gloo_group(group: Group, name: str) -> Group:
+    """The same ranks and timeout, on connections of its own; None unless gloo serves the group's CPU tensors.
+
+    `new_group` would need the ranks outside the group to take part.
+    """
+    cpu, gloo = torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    if not (dist.is_gloo_available() and isinstance(backend, dist.ProcessGroupGloo)):
+        return None
+    store, place = dist.PrefixStore(name, group.get_group_store()), (group.rank(), group.size())
+    second = dist.ProcessGroup(store, *place)
+    second._register_backend(cpu, gloo, dist.ProcessGroupGloo(store, *place, backend.options._timeout))
+    second._set_default_backend(gloo)
+    return second
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    return list(ddp_module._find_tensors(output))
+
+
+def sparsely_looked_up(output: Any) -> Iterator[Tensor]:
+    """The parameters to which backward from this output will bring the gradient of a lookup."""
+    pending: list[Any] = [x.grad_fn for x in tensors_in(output) if x.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        following = [after for after, _ in node.next_functions]
+        if type(node).__name__ in _LOOKUP_NODES and hasattr(following[0], "variable"):
+            yield following[0].variable
+        pending += (new := set(following) - seen - {None})
+        seen |= new
+
+
+def replicated_parameters(ddp: Any) -> Sequence[Tensor]:
+    return ddp._module_parameters  # type: ignore[no-any-return]
+
+
+def unsupported_option(ddp: Any) -> str | None:
+    if getattr(ddp, "_use_python_reducer", False):
+        return 'optimize_ddp="python_reducer"'
+    return None if ddp.mixed_precision is None else "mixed_precision"
+
+
+def divides_by_active_ranks(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable and not ddp._divide_by_initial_world_size)
+
+
+def rebuild_reducer(ddp: Any) -> None:
+    """In the middle of a forward pass, so that DDP chooses its parameters again."""
+    ddp._remove_autograd_hooks()
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+        ddp._static_graph_delay_allreduce_enqueued = False
+    if ddp.require_backward_grad_sync:
+        ddp.reducer.prepare_for_forward()
