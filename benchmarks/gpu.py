@@ -16,8 +16,10 @@ import harness
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.kernels.indices import sort_keys
 from sparse_dispatch.lowering.primitives import scatter_add
+from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.lines import repeat_indices, take_lines
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.primitives.sampled_blocks import sampled_blocks
 from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 from sparse_dispatch.lowering.primitives.segment_argmax import segment_argmax
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
@@ -73,6 +75,14 @@ def kernels(a: Tensor) -> Iterator[tuple[str, Callable[[], Any], list[Tensor], b
         True,
     )
     yield "take_lines", partial(take_lines, offsets, ids, [col, values], None), [ids, *parts], False
+    stored = (torch.rand(128, 128, device=a.device) < 0.1).to_sparse_csr()
+    pruned = Entries(stored.crow_indices(), stored.col_indices(), "csr")
+    blocks, samples, grad = (
+        torch.randn(shape, device=a.device, dtype=torch.bfloat16)
+        for shape in [(stored._nnz(), 32, 32), *[(nodes // 128 + 1, 4096)] * 2]
+    )
+    yield "block_linear, bfloat16", partial(block_linear, pruned, blocks, samples, None, 4096), [blocks, samples], True
+    yield "sampled_blocks, bfloat16", partial(sampled_blocks, pruned, grad, samples, 32, 32), [grad, samples], True
 
 
 def report_bandwidth(a: Tensor, seconds: float) -> None:

@@ -13,6 +13,7 @@ from sparse_dispatch.lowering.axis import axis_of
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, name_of
 from sparse_dispatch.lowering.kernels import groupings
 from sparse_dispatch.lowering.kernels.select import on_cpu_use
+from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.indices import check_indices, compress_ids, expand_offsets
 from sparse_dispatch.lowering.primitives.lines import repeat_indices, take_lines
@@ -91,6 +92,14 @@ def _sparse_product(d: Data) -> Sequence[Tensor]:
     return [offsets, ids, values, *torch.autograd.grad(values.square().sum(), [left, right])]
 
 
+def _block_linear(d: Data) -> Sequence[Tensor]:
+    """The width is the side of a block. Each gradient takes a kernel of its own."""
+    side, samples = min(d.width, 32), 33 + d.rows // 100
+    blocks, x = d.normal(7, side, side).requires_grad_(), d.normal(samples, 3 * side).requires_grad_()
+    y = block_linear(Entries(d.ids(4, 7), d.ids(3, 7)), blocks, x, d.normal(4 * side), 4 * side)
+    return [y, *torch.autograd.grad(y, [blocks, x], d.normal(*y.shape))]
+
+
 def _group(d: Data) -> Sequence[Tensor]:
     narrow = group([d.row, d.col], [d.rows, _COLUMNS])
     return [*narrow, *group([d.row, d.col << 30], [d.rows, _COLUMNS << 30])]
@@ -140,7 +149,7 @@ class Variant(NamedTuple):
         return f"{self.name}, {name_of(self.dtype)}, width {self.width}"
 
 
-_BY_WIDTH = (_segment_reduce, _epilogue, _sampled_dot, _segment_argmax, _update_rows)
+_BY_WIDTH = (_segment_reduce, _epilogue, _sampled_dot, _segment_argmax, _update_rows, _block_linear)
 _WIDTHS = (1, 2, 3, 8, 16, 20, 64, 200)  # one for each shape of a tile
 
 
