@@ -81,8 +81,18 @@ def kernels(a: Tensor) -> Iterator[tuple[str, Callable[[], Any], list[Tensor], b
         torch.randn(shape, device=a.device, dtype=torch.bfloat16)
         for shape in [(stored._nnz(), 32, 32), *[(nodes // 128 + 1, 4096)] * 2]
     )
-    yield "block_linear, bfloat16", partial(block_linear, pruned, blocks, samples, None, 4096), [blocks, samples], True
-    yield "sampled_blocks, bfloat16", partial(sampled_blocks, pruned, grad, samples, 32, 32), [grad, samples], True
+    yield (
+        "block_linear, bfloat16",
+        partial(block_linear, pruned, blocks, samples, None, 4096),
+        [blocks, samples],
+        True,
+    )
+    yield (
+        "sampled_blocks, bfloat16",
+        partial(sampled_blocks, pruned, grad, samples, 32, 32),
+        [grad, samples],
+        True,
+    )
 
 
 def report_bandwidth(a: Tensor, seconds: float) -> None:

@@ -27,8 +27,9 @@ def lasting_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     stream = current_stream(tensors[0].device)
 
     def allocate() -> list[Tensor]:
-        with torch.cuda.stream(stream):
-            return [torch.empty_like(t) for t in tensors]
+        if stream is not None:  # not restored, which would wake the first GPU
+            torch.cuda.set_stream(stream)
+        return [torch.empty_like(t) for t in tensors]
 
     with ThreadPoolExecutor(1) as thread:
         copies = thread.submit(allocate).result()

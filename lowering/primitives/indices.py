@@ -16,7 +16,7 @@ from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import assert_in_graph, is_traced, new_data_dependent_size
 
 _FALSE_CLAIM = "is_coalesced=True was given for indices that are unsorted or hold duplicates"
-_CHANGED = "indices that were sorted and distinct no longer are; make the sparse tensor from a copy of them"
+_CHANGED = "indices that were taken to be sorted and distinct no longer are; make the sparse tensor from a copy of them"
 
 _claims_held = Hints[bool](256)
 
@@ -46,20 +46,15 @@ _CHECK = define(
 def _check_on_gpu(
     indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None, coalesced: bool
 ) -> bool:
-    """The host waits only for indices that it has not seen. After that, the device asserts the order.
-
-    Their range needs no second check here, since each kernel's copy gets one.
-    """
+    """The host waits only for indices that it has not seen. After that, the device asserts what it found."""
     device, kind = indices[0].device, (*sizes, compressed, coalesced)
     held = _claims_held.get(indices, kind, any_version=True)
-    if held is None and streams.is_capturing(device):
-        _check(indices, sizes, compressed, coalesced)
-        return coalesced
-    if held is None:
-        axes = axes_of(indices, sizes, compressed, wait=True)
+    wait = held is None and not streams.is_capturing(device)
+    axes = axes_of(indices, sizes, compressed, wait)
+    if wait:
         held = coalesced and _is_coalesced(axes, compressed)
         _claims_held.put(indices, kind, held)
-    elif held:
+    elif held := coalesced and held is not False:
         kernels_on(device).assert_increasing(indices, compressed, _CHANGED)
     return held
 

@@ -61,7 +61,9 @@ def test_a_native_tensor_is_read_once_and_then_asserted(interpreted):
     wrapped = sd.wrap(a)
     ids[1] = 0
     assert "no longer" in message_of(RuntimeError, sd.wrap, a)
-    ids[1] = 10**9
+    ids[0] = -1
+    assert "out of range" in message_of(RuntimeError, sd.wrap, a)
+    ids[0] = 10**9
     assert "column index is out of range" in message_of(RuntimeError, torch.mv, wrapped, torch.ones(3))
 
 
