@@ -65,6 +65,9 @@ def kernels(a: Tensor) -> Iterator[tuple[str, Callable[[], Any], list[Tensor], b
     yield "segment_reduce, transposed", transposed, [*parts, x], True
     yield "sampled_dot", partial(sampled_dot, entries, x, y), [offsets, col, x, y], True
     yield "segment_argmax", partial(segment_argmax, entries, values, x, nodes), [*parts, x], True
+    heads, mask = x.unflatten(1, (HEADS, -1)).transpose(0, 1), sd.wrap(a) != 0
+    attend = partial(F.scaled_dot_product_attention, heads, heads, heads, mask)
+    yield "edge_program, as attention", attend, [offsets, col, x], True
     ids = torch.randperm(nodes, device=a.device)
     yield "update_rows", partial(scatter_add.scatter_add, y, [ids], x, in_place=True), [ids, x, y], True
     yield "sort_keys", partial(sort_keys, col, nodes), [col], True

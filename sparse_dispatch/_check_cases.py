@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparse_dispatch import optim
+from sparse_dispatch._autograd import from_values
 from sparse_dispatch._embeddings.functional import embedding_bag
+from sparse_dispatch._pattern import Pattern
 from sparse_dispatch.lowering.axis import axis_of
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, name_of
 from sparse_dispatch.lowering.kernels import groupings
-from sparse_dispatch.lowering.kernels.select import on_cpu_use
+from sparse_dispatch.lowering.kernels.select import kernels_on, on_cpu_use
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.indices import check_indices, compress_ids, expand_offsets
@@ -100,6 +103,16 @@ def _block_linear(d: Data) -> Sequence[Tensor]:
     return [y, *torch.autograd.grad(y, [blocks, x], d.normal(*y.shape))]
 
 
+def _attention(d: Data) -> Sequence[Tensor]:
+    """The generated kernels: an online softmax, and sums by rows and by columns."""
+    q, k, v = (d.normal(2, n, d.width).requires_grad_() for n in (d.rows, d.nnz, d.nnz))
+    pattern = Pattern.compressed(
+        torch.sparse_csr, (d.rows, d.nnz), d.offsets, torch.arange(d.nnz, device=d.device)
+    )
+    y = F.scaled_dot_product_attention(q, k, v, from_values(pattern, d.col > 0))
+    return [y, *torch.autograd.grad(y, [q, k, v], d.normal(*y.shape))]
+
+
 def _group(d: Data) -> Sequence[Tensor]:
     narrow = group([d.row, d.col], [d.rows, _COLUMNS])
     return [*narrow, *group([d.row, d.col << 30], [d.rows, _COLUMNS << 30])]
@@ -128,8 +141,12 @@ def _lines(d: Data) -> Sequence[Tensor]:
     row = expand_offsets(d.offsets, d.nnz)
     indices, sizes = [d.offsets, torch.arange(d.nnz, device=d.device)], [d.rows, d.nnz]
     claims = [check_indices(indices, sizes, 0, True) for _ in range(2)]
+    # Past the operator, which has nothing to launch when the kernels before it are only compiled.
+    taken = d.features(d.nnz)
+    kernels_on(d.device).take_lines(d.offsets[:-1], d.offsets, d.features(d.nnz), taken)
     return [
         row,
+        taken,
         torch.tensor(claims),
         *take_lines(d.offsets, d.ids(d.rows, 20), [d.col, d.features(d.nnz)], None),
         repeat_indices(row, [None, row], [d.nnz, 1], [3, d.nnz], 3 * d.nnz),
@@ -149,7 +166,15 @@ class Variant(NamedTuple):
         return f"{self.name}, {name_of(self.dtype)}, width {self.width}"
 
 
-_BY_WIDTH = (_segment_reduce, _epilogue, _sampled_dot, _segment_argmax, _update_rows, _block_linear)
+_BY_WIDTH = (
+    _segment_reduce,
+    _epilogue,
+    _sampled_dot,
+    _segment_argmax,
+    _update_rows,
+    _block_linear,
+    _attention,
+)
 _WIDTHS = (1, 2, 3, 8, 16, 20, 64, 200)  # one for each shape of a tile
 
 

@@ -1,6 +1,7 @@
 """Small models, and new inputs for each of their steps."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 NODES, EDGES, WIDTH = 7, 24, 4
@@ -14,6 +15,21 @@ class GCN(nn.Module):
     def forward(self, adjacency, x):
         x = (adjacency @ (x @ self.first.weight) + self.first.bias).relu()
         return adjacency @ (x @ self.second.weight) + self.second.bias
+
+
+class GAT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.left, self.right = (nn.Parameter(torch.randn(WIDTH, n) / 2) for n in (WIDTH, 2, 2))
+
+    def forward(self, edges, x):
+        (source, target), h = edges, (x @ self.weight).unflatten(1, (2, -1))
+        scores = F.leaky_relu((x @ self.left)[source] + (x @ self.right)[target], 0.2)
+        zeros, index = h.new_zeros(h.shape[:2]), target[:, None].expand_as(scores)
+        peaks = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
+        powers = (scores - peaks[target]).exp()
+        shares = powers / zeros.index_add(0, target, powers)[target]
+        return torch.zeros_like(h).index_add(0, target, shares[:, :, None] * h[source]).flatten(1)
 
 
 class Tables(nn.Module):
@@ -35,6 +51,10 @@ def adjacency(device, layout=torch.sparse_csr):
 
 def gcn_inputs(device):
     return adjacency(device), torch.randn(NODES, WIDTH, device=device)
+
+
+def gat_inputs(device):
+    return torch.randint(NODES, (2, EDGES), device=device), torch.randn(NODES, WIDTH, device=device)
 
 
 def table_inputs(device):

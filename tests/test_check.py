@@ -62,4 +62,4 @@ def test_kernels_compile_without_spills(architecture, dtypes):
     """
     output = run_python(script, TRITON_INTERPRET=None)
     assert "FAILED" not in output and not re.findall(r".* [1-9]\d* bytes spilled.*", output), output
-    assert set(re.findall(r"(\w+) +\d+ registers", output)) >= every_kernel()
+    assert set(re.findall(r"(\w+) +\d+ registers", output)) >= {*every_kernel(), "edge_program_kernel"}

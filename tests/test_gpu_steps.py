@@ -4,8 +4,9 @@ import textwrap
 
 import pytest
 import torch
+import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from gpu_models import GCN, WIDTH, Tables, adjacency, gcn_inputs, table_inputs
+from gpu_models import GAT, GCN, NODES, WIDTH, Tables, adjacency, gat_inputs, gcn_inputs, table_inputs
 from gpu_path import captured, launches, never_waiting
 from torch import nn
 
@@ -53,6 +54,27 @@ expand_offsets schedule segment_reduce copy_indices*2 expand_offsets schedule se
     )
 
 
+def test_compiled_gat(gpu, fresh_compiler):
+    model = GAT().to(gpu)
+    launched = train(gpu, model, sd.compile(model, fullgraph=True), lambda: gat_inputs(gpu))
+    assert fresh_compiler["stats"]["unique_graphs"] == 1
+    assert_expected_inline(
+        launched,
+        """\
+copy_indices*2 schedule edge_program copy_indices*2 schedule edge_program copy_indices*2 schedule
+edge_program copy_indices*2 schedule edge_program segment_reduce*3""",
+    )
+
+
+def test_attention_does_not_wait(gpu):
+    mask, x = adjacency(gpu), torch.randn(2, NODES, WIDTH, device=gpu, requires_grad=True)
+    wrapped, wide = sd.wrap(mask) != 0, dense64(x).requires_grad_()
+    with never_waiting(gpu):
+        F.scaled_dot_product_attention(x, x, x, wrapped).square().sum().backward()
+    F.scaled_dot_product_attention(wide, wide, wide, dense64(mask) != 0).square().sum().backward()
+    close(x.grad, wide.grad)
+
+
 def test_compiled_tables(gpu, fresh_compiler):
     model = Tables().to(gpu)
     launched = train(gpu, model, sd.compile(model, fullgraph=True), lambda: table_inputs(gpu))
@@ -93,7 +115,7 @@ def test_eager_gcn_on_a_native_tensor_that_is_refilled(gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "draw"), [(GCN, gcn_inputs), (Tables, table_inputs)])
+@pytest.mark.parametrize(("kind", "draw"), [(GCN, gcn_inputs), (GAT, gat_inputs), (Tables, table_inputs)])
 def test_reduce_overhead(fresh_compiler, monkeypatch, kind, draw):
     monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
     device = torch.device("cuda:0")

@@ -16,7 +16,7 @@ from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import assert_in_graph, is_traced, new_data_dependent_size
 
 _FALSE_CLAIM = "is_coalesced=True was given for indices that are unsorted or hold duplicates"
-_CHANGED = "indices that were taken to be sorted and distinct no longer are; make the sparse tensor from a copy of them"
+_CHANGED = "indices known as sorted and distinct no longer are; make the sparse tensor from a copy of them"
 
 _claims_held = Hints[bool](256)
 
@@ -56,7 +56,7 @@ def _check_on_gpu(
         _claims_held.put(indices, kind, held)
     elif held := coalesced and held is not False:
         kernels_on(device).assert_increasing(indices, compressed, _CHANGED)
-    return held
+    return bool(held)
 
 
 def check_indices(

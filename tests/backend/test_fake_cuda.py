@@ -5,15 +5,16 @@ Without a driver torch can neither index nor differentiate a fake CUDA tensor. S
 
 import pytest
 import torch
-from gpu_models import EDGES, GCN, Tables, gcn_inputs, table_inputs
+from gpu_models import EDGES, GAT, GCN, Tables, gat_inputs, gcn_inputs, table_inputs
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import sparse_dispatch as sd
-from sparse_dispatch.lowering.passes import run_post_grad_passes
+from sparse_dispatch.lowering.passes import run_joint_passes, run_post_grad_passes
 
 META, CUDA = torch.device("meta"), torch.device("cuda:0")
 
@@ -33,11 +34,17 @@ def lowered_graphs(monkeypatch, model, inputs):
     def stop(*_):
         raise Lowered
 
-    def compile_sparse(module, inputs, *_):
-        aot_autograd(fw_compiler=keep, bw_compiler=keep, decompositions=select_decomp_table())(module, inputs)
+    def partition(joint, *args, **kwargs):
+        run_joint_passes(joint.graph)
+        joint.recompile()
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    def lower(module, inputs, *_):
+        compilers = {"fw_compiler": keep, "bw_compiler": keep, "partition_fn": partition}
+        aot_autograd(**compilers, decompositions=select_decomp_table())(module, inputs)
         return stop
 
-    monkeypatch.setattr("sparse_dispatch._backend.dynamo.inductor.compile_sparse", compile_sparse)
+    monkeypatch.setattr("sparse_dispatch._backend.dynamo.inductor.compile_with_passes", lower)
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(Lowered):
         sd.compile(model.to(META), fullgraph=True)(*(sd.wrap(x).to(META) for x in inputs))
     return graphs
@@ -68,7 +75,7 @@ def run_on_fake_cuda(graph):
 
 @pytest.mark.parametrize(
     ("kind", "draw", "left_out"),
-    [(GCN, gcn_inputs, []), (Tables, table_inputs, ["deposit_gradient"] * 2)],
+    [(GCN, gcn_inputs, []), (GAT, gat_inputs, []), (Tables, table_inputs, ["deposit_gradient"] * 2)],
 )
 def test_all_but_the_taps_stays_on_the_device(fresh_compiler, monkeypatch, kind, draw, left_out):
     forward, backward = lowered_graphs(monkeypatch, kind(), draw("cpu"))
