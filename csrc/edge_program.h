@@ -1,7 +1,8 @@
 // The loops around a generated program; see Note [Edge programs] and Note [Long rows].
 //
 // A row is done in parts: a group of heads, by a tile of columns (Note [Tiles]). A narrow value is one vector,
-// with a lane for each head of the group, or with all lanes equal if the group has one head.
+// with a lane for each head of the group, or with all lanes equal if the group has one head. A map without
+// heads takes a group of entries instead.
 #pragma once
 
 #include "pointwise.h"
@@ -39,6 +40,29 @@ SD_INLINE V new_lanes(int64_t v, V x) {
   return lane >= float(kLanes - kWidth % kLanes) ? x : V{};
 }
 
+// Turns each score of a chunk into exp(score - shift), a whole vector at a time. The chunk has room for that.
+template <int kGroup, class Acc, class N>
+SD_INLINE void exponentiate(Acc* scores, int64_t entries, N shift) {
+  constexpr int kWide = __BIGGEST_ALIGNMENT__ / sizeof(Acc), kLanes = sizeof(Acc) == 4 && kWide > kGroup ? kWide : kGroup;
+  Vec<Acc, kLanes> shifts;
+  for (int i = 0; i < kLanes; ++i) shifts[i] = shift[i % kGroup];
+  for (int64_t at = 0; at < entries * kGroup; at += kLanes)
+    store(scores + at, op::exp(load<Acc, kLanes>(scores + at) - shifts));
+}
+
+template <int kGroup, class Acc, class N>
+SD_INLINE void store_narrow(Acc* target, N value) {
+  if constexpr (kGroup == 1) *target = value[0];
+  else store(target, value);
+}
+
+template <class N, int kGroup, class T>
+SD_INLINE N load_narrow(const T* source) {
+  using Acc = std::decay_t<decltype(N{}[0])>;
+  if constexpr (kGroup == 1) return splat<N>(load_one<Acc>(source));
+  else return load<Acc, kGroup>(source);
+}
+
 // A narrow value with the sum of each part's lanes, added in the order of sum_lanes.
 template <class N, class V, int kCount>
 SD_INLINE N sum_each(const V (&parts)[kCount]) {
@@ -64,7 +88,8 @@ SD_INLINE N sum_each(const V (&parts)[kCount]) {
   return sums;
 }
 
-// Config names Offset and a Program, and the constants kGroup, kTile, kWidth, kBlock, kStateBytes and kIsMap.
+// Config names Offset and a Program, and the constants kGroup, kTile, kWidth, kBlock, kStateBytes, kIsMap
+// and kOfEntries.
 template <class Config>
 struct EdgeProgram {
   using Program = typename Config::Program;
@@ -130,11 +155,14 @@ struct EdgeProgram {
   }
 
   void map_entries() const {
-    const int64_t nnz = program.nnz, tasks = task_count(nnz, 1 + (1 << 16) / (work + 8), threads);
+    const int64_t nnz = program.nnz, tasks = task_count(nnz, Config::kGroup + (1 << 16) / (work + 8), threads);
     parallel_for(tasks, threads, [&](int64_t task) {
       const EdgeProgram self = *this;
-      for (int64_t k = nnz * task / tasks, end = nnz * (task + 1) / tasks; k < end; ++k)
-        self.for_each_part([&](int64_t, int64_t head, int64_t) SD_INLINE_LAMBDA { self.program.map(k, head); });
+      const int64_t end = nnz * (task + 1) / tasks;
+      for (int64_t k = nnz * task / tasks; k < end; k += Config::kOfEntries ? Config::kGroup : 1) {
+        if constexpr (Config::kOfEntries) self.program.map(min(k, end - Config::kGroup), 0);
+        else self.for_each_part([&](int64_t, int64_t head, int64_t) SD_INLINE_LAMBDA { self.program.map(k, head); });
+      }
     });
   }
 

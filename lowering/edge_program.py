@@ -74,6 +74,12 @@ class EdgeProgram:
     def score(self) -> Argument | None:
         return self.results[0].arguments[0] if self.results[0].operation == "peak" else None
 
+    @functools.cached_property
+    def without_heads(self) -> "EdgeProgram":
+        """The same program, if there is one head."""
+        reads = {name: read._replace(headed=False) for name, read in self.reads.items()}
+        return EdgeProgram(reads, self.steps, self.results)
+
     def shapes(self, widths: Sequence[int]) -> dict[Argument, Shape]:
         """Of every value, given the width of each operand."""
         shapes: dict[Argument, Shape] = {

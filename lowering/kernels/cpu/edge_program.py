@@ -12,7 +12,7 @@ from sparse_dispatch.lowering.epilogue import Epilogue
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, dtype_of
 from sparse_dispatch.lowering.kernels.cpu.edge_source import Source
-from sparse_dispatch.lowering.kernels.cpu.edge_values import Signature, Values, group_for
+from sparse_dispatch.lowering.kernels.cpu.edge_values import Signature, Values, entries_for, group_for
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand
 from sparse_dispatch.lowering.kernels.reference import edge_program as reference
 
@@ -44,6 +44,7 @@ def edge_program(
     extras: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
+    program = program.without_heads if heads == 1 else program
     offsets, order, partials = None, None, None
     indices: list[Tensor | None]
     if program.is_map:
@@ -54,7 +55,7 @@ def edge_program(
         indices = [None, *map(row.grouped_ids, axes[1:])]
         order = order if any(read.place == ENTRY for read in program.reads.values()) else None
     widest = max(widths, default=1)
-    group = group_for(heads, widest, acc)
+    group = entries_for(nnz, acc) if program.is_map and heads == 1 else group_for(heads, widest, acc)
     dtypes = tuple(x.dtype for x in operands), tuple(map(dtype_of, indices)), dtype_of(order)
     kernel, partial_bytes = _kernel(
         Signature(program, widths, *dtypes, acc, group),

@@ -72,21 +72,24 @@ class Source:
             values.wide_lines(weighted),
         )
         return [
+            f"Acc scores[{_CHUNK} * kGroup + 64 / sizeof(Acc)];",
             f"for (int64_t first = begin; first < end; first += {_CHUNK}) {{",
             f"const int64_t last = sd::min(first + {_CHUNK}, end);",
-            f"N scores[{_CHUNK}], peak = state.s0;",
+            "std::memset(scores + (last - first) * kGroup, 0, 64);",
+            "N peak = state.s0;",
             "for (int64_t k = first; k < last; ++k) {",
             *values.narrow_lines(self.terms[:1]),
-            f"peak = sd::op::maximum(peak, scores[k - first] = sd::rounded({self._term(0)}));",
+            f"const N score = sd::rounded({self._term(0)});",
+            "sd::store_narrow<kGroup>(scores + (k - first) * kGroup, score);",
+            "peak = sd::op::maximum(score, peak);",
             "}",
             "if (first > begin) {",
             *self._rescale(lambda *_: ""),
             "}",
-            "const N shift = sd::shift_for(state.s0 = peak);",
-            "for (int64_t k = first; k < last; ++k)",
-            "state.s1 += scores[k - first] = sd::op::exp(scores[k - first] - shift);",
+            "sd::exponentiate<kGroup>(scores, last - first, sd::shift_for(state.s0 = peak));",
             "for (int64_t k = first; k < last; ++k) {",
-            "const N weight = scores[k - first]; (void)weight;",
+            "const N weight = sd::load_narrow<N, kGroup>(scores + (k - first) * kGroup);",
+            "state.s1 += weight;",
             *values.narrow_lines(weighted),
             *add,
             "}}",
@@ -107,7 +110,7 @@ class Source:
         columns, column = (f"heads() * {width}", "head") if headed else (str(width), "0")
         if self.is_wide[n]:
             column = f"(head + g) * {width} + column" if headed else "column"
-        elif not (headed and self.values.group > 1):
+        elif not (self.values.of_entries or (headed and self.values.group > 1)):
             value = f"sd::Vec<Acc, 1>{{({value})[0]}}"
         if n == self.all[-1]:
             return f"epilogue({value}, {row}, {column}, {columns});"
@@ -173,12 +176,19 @@ class Source:
         """Its fields are nnz, the heads, the order, each index, operand and output, then the epilogue's."""
         values, last = self.values, self.all[-1]
         signature, group = values.signature, values.group
-        stored = values.lanes if self.is_wide[last] else group if values.results[last].headed else 1
+        stored = (
+            values.lanes
+            if self.is_wide[last]
+            else group
+            if values.results[last].headed or values.of_entries
+            else 1
+        )
         tile = f"sd::Vec<Acc, {values.lanes}> s{{}}[{group}][{values.vectors}];"
         columns = [f"rows * {width}{' * heads()' * headed}" for headed, width in values.results]
         has_heads = any(shape.headed for shape in values.shapes.values())
         constants = {"kGroup": group, "kTile": values.lanes * values.vectors, "kWidth": values.width}
         constants |= {"kBlock": BLOCK, "kStateBytes": self.state_bytes, "kIsMap": self.program.is_map}
+        constants["kOfEntries"] = values.of_entries
         return "\n".join(
             [
                 declarations(Offset=offset, Acc=signature.acc, kLanes=stored, **constants),

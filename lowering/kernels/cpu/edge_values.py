@@ -28,6 +28,12 @@ class Signature(NamedTuple):
     group: int
 
 
+def entries_for(nnz: int, acc: torch.dtype) -> int:
+    """How many entries share a vector, in a map without heads."""
+    most = instruction_set()[0] // acc.itemsize
+    return most if nnz >= most else 1
+
+
 def group_for(heads: int, widest: int, acc: torch.dtype) -> int:
     """How many heads share a vector. Their columns should fit in the registers."""
     most = instruction_set()[0] // acc.itemsize
@@ -53,6 +59,10 @@ class Values:
         if self.group > 1 or self.program.score is not None or any(s.operation == SUM_WIDTH for s in steps):
             # Narrow values are costly here, and each tile would compute them again.
             self.vectors = min(-(-self.width // self.lanes), _MOST_VECTORS_BESIDE_SUMS)
+        self.of_entries = (
+            self.program.is_map and self.group > 1 and not any(shape.headed for shape in self.shapes.values())
+        )
+        self._entry = "(k + g)" if self.of_entries else "k"
         self._wide = [name for name, shape in self.shapes.items() if shape.width > 1]
         self._computed_with = {
             a for operation, arguments in steps if operation != SUM_WIDTH for a in arguments
@@ -67,8 +77,8 @@ class Values:
             "row" if place == ROW and not self.program.is_map else f"int64_t(index{AXES.index(place)}[{k}])"
         )
 
-    def _address(self, name: str, k: str = "k") -> str:
-        operand, place, headed = self.program.reads[name]
+    def _address(self, name: str, k: str = "") -> str:
+        (operand, place, headed), k = self.program.reads[name], k or self._entry
         row = f"({self._id(place, k)} * heads() + head)" if headed else self._id(place, k)
         return f"in{operand} + {row} * {self.signature.widths[operand]}"
 
@@ -97,7 +107,7 @@ class Values:
         for name in self.program.needed_for(values, within=self._wide):
             if name in self.program.reads:
                 at = f"g * {self.shapes[name].width} + column" if self.shapes[name].headed else "column"
-                value = f"sd::load<Acc, sizeof(V) / sizeof(Acc)>({self._variable(name)}_row + {at})"
+                value = f"sd::load<Acc, sizeof(V) / sizeof(Acc)>({self._address(name)} + {at})"
             else:
                 value = self._step(name, wide=True)
             lines.append(f"const V {self._variable(name)} = {value};")
@@ -123,7 +133,7 @@ class Values:
         headed, width = self.shapes[term]
         if width == 1:
             return [f"const N {name} = {self.narrow(term)};"]
-        heads, lanes = self.group if headed else 1, lanes_for(width, self.signature.acc)
+        heads, lanes = self.group if headed or self.of_entries else 1, lanes_for(width, self.signature.acc)
         add = f"{name}_parts[g] += sd::new_lanes<{lanes}, {width}>(v, {self.wide(term)});"
         return [
             f"sd::Vec<Acc, {lanes}> {name}_parts[{heads}] = {{}};",
@@ -138,28 +148,44 @@ class Values:
         size = min(
             count * self.signature.operands[self.program.reads[name].operand].itemsize, _MOST_PREFETCHED
         )
-        address = self._address(name, "ahead") + ("" if whole else " + start")
+        address = self._address(name, f"sd::min({self._entry} + {_AHEAD}, nnz - 1)") + (
+            "" if whole else " + start"
+        )
         return f"__builtin_prefetch({address});" if width == 1 else f"sd::prefetch<{size}>({address});"
+
+    def _for_each_entry(self, statement: str) -> str:
+        return (
+            f'_Pragma("GCC unroll 16") for (int g = 0; g < kGroup; ++g) {statement}'
+            if self.of_entries
+            else statement
+        )
+
+    def _read(self, name: str, is_summed: bool) -> list[str]:
+        variable, (_, place, headed), address = (
+            self._variable(name),
+            self.program.reads[name],
+            self._address(name),
+        )
+        lines = [self._for_each_entry(self._prefetch(name, is_summed))] * ("[" in self._id(place, "k"))
+        if name in self._wide:
+            return lines
+        if self.of_entries and place not in (ENTRY, WHOLE):
+            return [
+                *lines,
+                f"N {variable};",
+                self._for_each_entry(f"{variable}[g] = sd::load_one<Acc>({address});"),
+            ]
+        lanes = "kGroup" if headed or (self.of_entries and place == ENTRY) else 1
+        return [*lines, f"const N {variable} = sd::load_narrow<N, {lanes}>({self._address(name, 'k')});"]
 
     def narrow_lines(self, values: Sequence[Argument]) -> list[str]:
         """All that these values need, but for what `wide_lines` adds."""
         needed, program = self.program.needed_for(values), self.program
         sums = [name for name in needed if name in program.steps and program.steps[name][0] == SUM_WIDTH]
-        summed = program.needed_for(sums)
-        lines = [f"const int64_t ahead = sd::min(k + {_AHEAD}, nnz - 1); (void)ahead;"]
+        lines = []
         for name in needed:
-            variable = self._variable(name)
             if name in program.reads:
-                if "[" in self._id(program.reads[name].place, "k"):
-                    lines.append(self._prefetch(name, name in summed))
-                if name in self._wide:
-                    lines.append(f"const auto* {variable}_row = {self._address(name)};")
-                elif self.shapes[name].headed and self.group > 1:
-                    lines.append(f"const N {variable} = sd::load<Acc, kGroup>({self._address(name)});")
-                else:
-                    lines.append(
-                        f"const N {variable} = sd::splat<N>(sd::load_one<Acc>({self._address(name)}));"
-                    )
+                lines += self._read(name, name in program.needed_for(sums))
             elif name in sums:
                 lines += self._sum_width(name)
             elif name not in self._wide:
