@@ -3,10 +3,6 @@
 
 #include "vec.h"
 
-#if defined(SD_SLEEF) && defined(__AVX2__)
-#include <sleef.h>
-#endif
-
 namespace sd::op {
 
 #define SD_UNARY(name, result) template <class V> SD_INLINE V name(V a) { return result; }
@@ -44,15 +40,19 @@ SD_UNARY(to_float32, round_to<float>(a))
 SD_UNARY(to_float16, round_to<Half>(a))
 SD_UNARY(to_bfloat16, round_to<BFloat16>(a))
 
-// Full vectors go to SLEEF, as in ATen; narrower ones go to libm, lane by lane.
+// Full vectors go to SLEEF, as in ATen; narrower ones go to libm, lane by lane. Its header is slow to parse.
+#define SD_SLEEF_OVERLOAD(name, T, N, symbol)                                              \
+  extern "C" Vec<T, N> symbol(Vec<T, N>) __attribute__((const, visibility("default")));    \
+  SD_INLINE Vec<T, N> name(Vec<T, N> a) { return symbol(a); }
+
 #if defined(SD_SLEEF) && defined(__AVX512F__)
 #define SD_SLEEF_OVERLOADS(name, ulp)                                                      \
-  SD_INLINE Vec<float, 16> name(Vec<float, 16> a) { return Sleef_##name##f16_##ulp(a); }   \
-  SD_INLINE Vec<double, 8> name(Vec<double, 8> a) { return Sleef_##name##d8_##ulp(a); }
+  SD_SLEEF_OVERLOAD(name, float, 16, Sleef_##name##f16_##ulp)                              \
+  SD_SLEEF_OVERLOAD(name, double, 8, Sleef_##name##d8_##ulp)
 #elif defined(SD_SLEEF) && defined(__AVX2__)
 #define SD_SLEEF_OVERLOADS(name, ulp)                                                      \
-  SD_INLINE Vec<float, 8> name(Vec<float, 8> a) { return Sleef_##name##f8_##ulp(a); }      \
-  SD_INLINE Vec<double, 4> name(Vec<double, 4> a) { return Sleef_##name##d4_##ulp(a); }
+  SD_SLEEF_OVERLOAD(name, float, 8, Sleef_##name##f8_##ulp)                                \
+  SD_SLEEF_OVERLOAD(name, double, 4, Sleef_##name##d4_##ulp)
 #else
 #define SD_SLEEF_OVERLOADS(name, ulp)
 #endif
@@ -97,7 +97,7 @@ SD_MATH(erf, u10)
 SD_MATH(tanh, u10)
 SD_UNARY(sigmoid, 1 / (1 + exp(-a)))
 
-// One instruction, without the header of the intrinsics, which takes longer to parse than a kernel to build.
+// One instruction, without the header of the intrinsics.
 template <class V>
 SD_INLINE V sqrt(V a) {
 #ifdef __AVX2__

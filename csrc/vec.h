@@ -6,10 +6,6 @@
 #include <cstring>
 #include <type_traits>
 
-#if defined(SD_HALF_TYPES) && defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
 #define SD_INLINE inline __attribute__((always_inline))
 #define SD_INLINE_LAMBDA __attribute__((always_inline))
 
@@ -47,31 +43,35 @@ SD_INLINE Vec<T, N> load_bits(const void* source) {
   return v;
 }
 
-#ifdef SD_HALF_TYPES
+// On x86 the conversions are written as instructions: the header of the intrinsics takes three times as long
+// to parse as a kernel to build, and GCC splits the generic conversions in halves.
 template <int N>
 SD_INLINE Vec<float, N> widen(const BFloat16* source) {
-  const auto bits = load_bits<uint16_t, N>(source);
-  // GCC splits the generic conversion in halves.
-#ifdef __AVX512F__
-  if constexpr (N == 16) return (Vec<float, N>)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)bits), 16);
-#endif
 #ifdef __AVX2__
-  if constexpr (N == 8) return (Vec<float, N>)_mm256_slli_epi32(_mm256_cvtepu16_epi32((__m128i)bits), 16);
+  if constexpr (N >= 8) {
+    Vec<uint32_t, N> wide;
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(load_bits<uint16_t, N>(source)));
+    return bit_cast<Vec<float, N>>(wide << 16);
+  }
 #endif
-  return bit_cast<Vec<float, N>>(__builtin_convertvector(bits, Vec<uint32_t, N>) << 16);
+  return bit_cast<Vec<float, N>>(__builtin_convertvector(load_bits<uint16_t, N>(source), Vec<uint32_t, N>) << 16);
 }
 
 template <int N>
 SD_INLINE Vec<float, N> widen(const Half* source) {
   const auto bits = load_bits<uint16_t, N>(source);
-#ifdef __AVX512F__
-  if constexpr (N == 16) return _mm512_cvtph_ps((__m256i)bits);
-#endif
   Vec<float, N> v{};
 #ifdef __AVX2__
-  if constexpr (N == 8) return _mm256_cvtph_ps((__m128i)bits);
-  for (int i = 0; i < N; ++i) v[i] = _cvtsh_ss(bits[i]);
-#else
+  if constexpr (N >= 8) {
+    asm("vcvtph2ps %1, %0" : "=v"(v) : "vm"(bits));
+  } else {
+    Vec<uint16_t, 8> padded{};
+    Vec<float, 4> wide;
+    for (int i = 0; i < N; ++i) padded[i] = bits[i];
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(padded));
+    for (int i = 0; i < N; ++i) v[i] = wide[i];
+  }
+#elif defined(SD_HALF_TYPES)
   for (int i = 0; i < N; ++i) v[i] = bit_cast<_Float16, uint16_t>(bits[i]);
 #endif
   return v;
@@ -87,22 +87,22 @@ SD_INLINE Vec<uint16_t, N> narrow(Vec<float, N> v, BFloat16) {
 
 template <int N>
 SD_INLINE Vec<uint16_t, N> narrow(Vec<float, N> v, Half) {
-#ifdef __AVX512F__
-  if constexpr (N == 16) return (Vec<uint16_t, N>)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-#endif
   Vec<uint16_t, N> bits{};
 #ifdef __AVX2__
-  if constexpr (N == 8) return (Vec<uint16_t, N>)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-  for (int i = 0; i < N; ++i) bits[i] = _cvtss_sh(v[i], _MM_FROUND_TO_NEAREST_INT);
-#else
+  if constexpr (N >= 8) {
+    asm("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(v));  // to the nearest, ties to even
+  } else {
+    Vec<float, 4> padded{};
+    Vec<uint16_t, 8> narrowed;
+    for (int i = 0; i < N; ++i) padded[i] = v[i];
+    asm("vcvtps2ph $0, %1, %0" : "=v"(narrowed) : "v"(padded));
+    for (int i = 0; i < N; ++i) bits[i] = narrowed[i];
+  }
+#elif defined(SD_HALF_TYPES)
   for (int i = 0; i < N; ++i) bits[i] = bit_cast<uint16_t>(static_cast<_Float16>(v[i]));
 #endif
   return bits;
 }
-#else
-template <int N, class T> Vec<float, N> widen(const T*);
-template <int N, class T> Vec<uint16_t, N> narrow(Vec<float, N>, T);
-#endif
 
 // N elements of any storage type, as the accumulation type. A Bool becomes 0 or 1.
 template <class Acc, int N, class T>
