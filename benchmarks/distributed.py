@@ -7,6 +7,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,14 @@ def bytes_sent(function: Callable[[], Any]) -> int:
 
 
 def median_ms(contenders: harness.Contenders, rounds: int) -> dict[str, float]:
-    """Until the last rank is done. The harness's own loop would let each rank choose its number of calls."""
+    """Each contender prepares a call, which is timed until the last rank is done.
+
+    The harness's own loop would let each rank choose its number of calls.
+    """
     times = torch.empty(len(contenders), rounds)
     for turn in range(rounds):
-        for i, function in enumerate(contenders.values()):
+        for i, prepare in enumerate(contenders.values()):
+            function = prepare()
             dist.barrier()
             times[i, turn] = harness._seconds(function, 1)
     dist.all_reduce(times, dist.ReduceOp.MAX)
@@ -49,22 +54,27 @@ def median_ms(contenders: harness.Contenders, rounds: int) -> dict[str, float]:
 
 
 def all_reduce(ids: Tensor, rows: int, width: int, device: torch.device) -> None:
-    gradient = torch.sparse_coo_tensor(ids[None], torch.randn(len(ids), width), (rows, width)).to(device)
+    def gradient(ids: Tensor) -> Tensor:
+        return torch.sparse_coo_tensor(ids[None], torch.randn(len(ids), width), (rows, width)).to(device)
+
+    gradients = {
+        "each row twice": gradient(ids.repeat(2)[torch.randperm(2 * len(ids))]),
+        "each row once": gradient(ids),
+        "coalesced": gradient(ids).coalesce(),
+    }
 
     def reduced(reduce: Callable[[Tensor], Any], x: Tensor) -> Callable[[], Tensor]:
-        def call() -> Tensor:
-            reduce(copy := x.clone())
-            return copy
-
-        return call
+        """Makes a copy, which is not timed, and gives the call that reduces it."""
+        copy = x.clone()
+        return lambda: reduce(copy) or copy
 
     table = harness.Table("All-reduce", device, ["Gradient"], ["gloo"])
-    for label, x in {"unsorted": gradient, "coalesced": gradient.coalesce()}.items():
-        contenders = {OURS: reduced(sd.distributed.all_reduce, sd.wrap(x))}
-        contenders[f"{OURS}, native"] = reduced(sd.distributed.all_reduce, x)
+    for label, x in gradients.items():
+        contenders = {OURS: partial(reduced, sd.distributed.all_reduce, sd.wrap(x))}
+        contenders[f"{OURS}, native"] = partial(reduced, sd.distributed.all_reduce, x)
         if dist.get_backend() == "gloo":
-            contenders["gloo"] = reduced(dist.all_reduce, x)
-        harness.check_agreement({name: [f().coalesce().values()] for name, f in contenders.items()})
+            contenders["gloo"] = partial(reduced, dist.all_reduce, x)
+        harness.check_agreement({name: [f()().coalesce().values()] for name, f in contenders.items()})
         times = median_ms(contenders, 100)
         table.add([label], times)
         table.add([f"{label}, native"], {**times, OURS: times[f"{OURS}, native"]})
@@ -102,7 +112,7 @@ def step(ids: Tensor, rows: int, width: int, device: torch.device, rounds: int) 
     contenders[OURS] = trainer(sd.wrap(Model(weight, True)), sd.optim.SGD)
     for _ in range(3):
         harness.check_agreement({name: f() for name, f in contenders.items()})
-    times = median_ms(contenders, rounds)
+    times = median_ms({name: lambda f=f: f for name, f in contenders.items()}, rounds)
     harness.Table("SGD step", device, [], [name for name in contenders if name != OURS]).add([], times)
     print(f"\n{times['dense DDP'] / times[OURS]:.0f}x as fast as dense DDP")
     if dist.get_backend() == "gloo":

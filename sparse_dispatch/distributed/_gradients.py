@@ -11,7 +11,7 @@ from sparse_dispatch._layout import Format, is_sparse
 from sparse_dispatch._native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.distributed._messages import Group
-from sparse_dispatch.distributed._rows import Form, tensor_of
+from sparse_dispatch.distributed._rows import Form, shared_form, tensor_of
 from sparse_dispatch.distributed._sums import Term, start_sums
 from sparse_dispatch.lowering.torch_internals import make_wrapper
 
@@ -21,7 +21,7 @@ Gradients = list[Tensor | None]
 def _form_of_gradient(p: Tensor, wire: torch.dtype | None) -> Form:
     if is_sparse(p):
         return Form.of(wrap_tensor(p), wire)
-    return Form(tuple(p.shape), p.dtype, wire or p.dtype, Format(), 1)
+    return shared_form(tuple(p.shape), p.dtype, wire or p.dtype, Format(), 1)
 
 
 def summed_gradients(

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparse_dispatch.distributed._buffers import message_buffer
 from sparse_dispatch.lowering.errors import OperandError
 
 T = TypeVar("T")
@@ -74,11 +75,14 @@ class Transfer(Generic[T]):
 
 
 def _views(buffer: Tensor, messages: Sequence[Sequence[Part]]) -> list[list[Tensor]]:
+    """Of the parts of consecutive messages. Each costs one operator, which counts when messages are short."""
+    typed = {dtype: buffer.view(dtype) for dtype in {part.dtype for parts in messages for part in parts}}
     start, views = 0, list[list[Tensor]]()
     for parts in messages:
         views.append([])
         for part in parts:
-            views[-1].append(buffer[start : start + part.nbytes].view(part.dtype).view(part.shape))
+            strides = [math.prod(part.shape[dim + 1 :]) for dim in range(len(part.shape))]
+            views[-1].append(typed[part.dtype].as_strided(part.shape, strides, start // part.dtype.itemsize))
             start += part.padded
     return views
 
@@ -89,22 +93,24 @@ def exchange(
     group: Group,
     device: torch.device,
 ) -> Transfer[list[list[Tensor]]]:
-    """Sends some tensors to each rank, all in one collective. What arrives is views of one new buffer."""
+    """Sends some tensors to each rank, all in one collective. What arrives is views of one buffer."""
     me = group.rank()
     sent = [[Part(x.shape, x.dtype) for x in tensors if rank != me] for rank, tensors in enumerate(outgoing)]
     expected = [() if rank == me else parts for rank, parts in enumerate(incoming)]
     # What this rank has for itself needs no copy of its own, if another rank gets the same.
     twin = next((rank for rank, x in enumerate(outgoing) if rank != me and x is outgoing[me]), None)
-    sides: tuple[Sequence[Sequence[Part]], ...] = sent, expected, [incoming[me] if twin is None else ()]
-    sizes = [[sum(part.padded for part in parts) for parts in side] for side in sides]
-    totals = list(map(sum, sizes))
-    boxes = torch.empty(sum(totals), dtype=torch.uint8, device=device).split(totals)
-    departing, received, kept = map(_views, boxes, sides)
-    for slots, tensors in zip([*departing, *kept], [*outgoing, outgoing[me]], strict=True):
+    messages = [*sent, *expected, incoming[me] if twin is None else ()]
+    sizes, ranks = [sum(part.padded for part in parts) for parts in messages], len(sent)
+    buffer = message_buffer(sum(sizes), device)
+    *views, kept = _views(buffer, messages)
+    for slots, tensors in zip([*views[:ranks], kept], [*outgoing, outgoing[me]], strict=True):
         for slot, x in zip(slots, tensors, strict=False):
             slot.copy_(x)
-    work = dist.all_to_all_single(boxes[1], boxes[0], sizes[1], sizes[0], group, async_op=True)
-    received[me] = kept[0] if twin is None else departing[twin]
+    leaving, arriving = sizes[:ranks], sizes[ranks:-1]
+    outbox, inbox, _ = buffer.split_with_sizes([sum(leaving), sum(arriving), sizes[-1]])
+    work = dist.all_to_all_single(inbox, outbox, arriving, leaving, group, async_op=True)
+    received = views[ranks:]
+    received[me] = kept if twin is None else views[twin]
     return Transfer([work], lambda: received)
 
 

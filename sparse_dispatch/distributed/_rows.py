@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -44,9 +44,9 @@ class Form:
     def of(x: Tensor, wire: torch.dtype | None = None) -> "Form":
         """Of a dense tensor or a SparseTensor."""
         if not isinstance(x, SparseTensor):
-            return Form(tuple(x.shape), x.dtype, wire or x.dtype, None, 0)
+            return shared_form(tuple(x.shape), x.dtype, wire or x.dtype, None, 0)
         layout = (Format(), 1) if pending_of(x) else (x._pattern.format, x._sparse_dims)
-        return Form(tuple(x.shape), x.dtype, wire or x.dtype, *layout)
+        return shared_form(tuple(x.shape), x.dtype, wire or x.dtype, *layout)
 
     def __str__(self) -> str:
         layout = "dense" if self.format is None else NAMES[self.format.layout]
@@ -87,6 +87,9 @@ class Form:
 
     def no_rows(self, device: torch.device) -> Rows:
         return Rows(*(torch.empty(part.shape, dtype=part.dtype, device=device) for part in self.parts(0)))
+
+
+shared_form: Callable[..., Form] = lru_cache(maxsize=1024)(Form)  # so that its properties are computed once
 
 
 def _stacked(matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -152,7 +155,7 @@ def tensor_of(rows: Rows, form: Form) -> SparseTensor:
     keys, grid, dense = rows.keys.long(), form.grid, form.shape[form.sparse_dims :]
     if len(keys) != len(grid):
         keys = torch.stack(unravel(keys[0], grid)) if grid else keys[:0]
-    values = rows.values.to(form.dtype).reshape(keys.size(1), *form.blocksize, *dense)
+    values = rows.values.to(form.dtype).view(keys.size(1), *form.blocksize, *dense)
     a = in_format(
         from_values(Pattern.coo(keys, grid, True), values), Format(WITHOUT_BLOCKS[form.format.layout])
     )

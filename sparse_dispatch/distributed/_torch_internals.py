@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import distributed as ddp_module
 
-from sparse_dispatch.distributed._messages import Group
 from sparse_dispatch.lowering.torch_internals import never_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,11 +57,16 @@ def intercept(**replacements: Callable[..., Any]) -> None:
             replace(owner, name, replacement)
 
 
+def has_views(x: Tensor) -> bool:
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def second_gloo_group(group: Group, name: str) -> Group:
+def second_gloo_group(group: Any, name: str) -> Any:
     """The same ranks and timeout, on connections of its own; None unless gloo serves the group's CPU tensors.
 
     `new_group` would need the ranks outside the group to take part.

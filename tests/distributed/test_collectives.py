@@ -233,3 +233,16 @@ def test_the_formulas_give_the_bytes_sent(rank, size):
             assert _traffic.choose(sizes) == best
             counted = bytes_written(lambda: sd.distributed.all_reduce(x.clone())) / size  # noqa: B023
             assert counted == pytest.approx(_traffic.bytes_sent(sizes), rel=0.03)
+
+
+@on_ranks(2)
+def test_messages_under_way_keep_their_buffers(rank, size):
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            terms = [[rows(torch.randint(900, (600,)), 900, 32) for _ in range(size)] for _ in range(4)]
+            expected = [sum(map(dense64, each)) for each in terms]
+            for work in [sd.distributed.all_reduce(each[rank], async_op=True) for each in terms]:
+                work.wait()
+            sd.distributed.all_reduce(rows(torch.arange(400), 900, 32))
+            for each, total in zip(terms, expected, strict=True):
+                assert_near(each[rank], total)

@@ -8,7 +8,7 @@ from torch import nn
 
 import sparse_dispatch as sd
 from ranks import assert_same_bits, bytes_written, counts_bytes, on_ranks
-from support import close, dense_twin
+from support import close, compiled, dense_twin
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 
@@ -87,9 +87,8 @@ def test_deepspeed(rank, size):
             train_beside(engine_of(model, make, **config), model, rank, size, skips=make is sd.optim.SGD)
 
     model = Model()
-    twin, engine = dense_twin(model), engine_of(model)
-    model.words.compile(backend="sparse_dispatch")
-    train_beside(engine, model, rank, size, skips=False, twin=twin)
+    twin, model.words = dense_twin(model), compiled(model.words)
+    train_beside(engine_of(model), model, rank, size, skips=False, twin=twin)
 
     for stage in (1, 2, 3):
         with pytest.raises(NotImplementedError, match=f"ZeRO stage {stage} .* words.weight; use stage 0"):
