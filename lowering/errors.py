@@ -11,3 +11,7 @@ class IndexRangeError(PatternError, IndexError):
 
 class OperandError(ValueError, RuntimeError):
     """The shapes, dtypes or devices of an operation's operands do not fit together."""
+
+
+class SizeError(MemoryError, RuntimeError):
+    """A result would not fit in memory, or has more elements than 64 bits can count."""

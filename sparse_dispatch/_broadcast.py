@@ -21,9 +21,10 @@ from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.limits import require_countable, require_room
 from sparse_dispatch.lowering.primitives.library import needs_autograd
 from sparse_dispatch.lowering.primitives.lines import repeat_indices, take_lines
-from sparse_dispatch.lowering.torch_internals import is_traced, surely, version_of
+from sparse_dispatch.lowering.torch_internals import is_readable, is_traced, surely, version_of
 
 
 def target_shape(name: str, old: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
@@ -149,12 +150,26 @@ def take_lines_of(
     return [offsets, ids, take_rows(values, entries)]
 
 
+def _require_room(pattern: Pattern, values: Tensor, shape: Sequence[int], dense: Sequence[int]) -> None:
+    require_countable((*shape, *dense))
+    nnz = pattern.nnz * math.prod(shape) // max(math.prod(pattern.shape), 1)
+    size = nnz * math.prod(dense) * values.itemsize
+    if pattern.layout == COO:
+        size += nnz * 8 * len(shape)
+    else:
+        lines = math.prod(dataclasses.replace(pattern, shape=tuple(shape)).lines)
+        size += nnz // pattern.block_area * pattern.plain_ids.itemsize + 8 * lines
+    require_room("broadcast", f"the {nnz:,} entries of shape {(*shape, *dense)}", size, values.device)
+
+
 def broadcast(a: SparseTensor, shape: Sequence[int]) -> SparseTensor:
     """To a shape that is known to fit. It keeps the layout."""
     if same_shape(a.shape, shape):
         return a
     pattern, values, sparse_dims = a._pattern, values_of(a), len(shape) - a.dense_dim()
     sparse, dense = shape[:sparse_dims], shape[sparse_dims:]
+    if is_readable(values):  # a graph may never make it
+        _require_room(pattern, values, sparse, dense)
     if same_shape(sparse, pattern.shape):
         result = from_values(pattern, _repeated(values, 1, 1, dense))
     else:

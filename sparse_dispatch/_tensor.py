@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparse_dispatch._layout import COO, CSR, NAMES
 from sparse_dispatch._pattern import Pattern
+from sparse_dispatch.lowering.limits import require_countable
 from sparse_dispatch.lowering.torch_internals import (
     compiler_is_tracing,
     is_traced,
@@ -86,7 +87,11 @@ class SparseTensor(Tensor):
     def _holding(contents: Contents) -> "SparseTensor":
         """Knows nothing of autograd: rules use `from_values`."""
         shape = (*contents.pattern.shape, *contents.values.shape[1:])
-        tensor = make_wrapper(SparseTensor, shape, contents.values.dtype, contents.values.device)
+        try:
+            tensor = make_wrapper(SparseTensor, shape, contents.values.dtype, contents.values.device)
+        except (RuntimeError, TypeError):
+            require_countable(shape)
+            raise
         tensor._contents = contents
         return tensor
 

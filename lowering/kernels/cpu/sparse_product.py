@@ -12,6 +12,7 @@ from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
 from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
+from sparse_dispatch.lowering.limits import require_room
 
 _COUNT, _MULTIPLY, _SAMPLE = range(3)
 
@@ -57,6 +58,9 @@ def sparse_product(a: Factor, b: Factor) -> tuple[Tensor, Tensor, Tensor]:
     offsets = a.values.new_zeros(a.row.size + 1, dtype=torch.int64)
     _launch(kernel, _COUNT, [*operands, offsets, None, None], *shape)
     total = int(offsets.cumsum_(0)[-1])
+    require_room(
+        "matmul", f"the product's {total:,} entries", total * (8 + a.values.itemsize), offsets.device
+    )
     result = offsets, offsets.new_empty(total), a.values.new_empty(total)
     _launch(kernel, _MULTIPLY, [*operands, *result], *shape)
     return result

@@ -102,10 +102,13 @@ class Lifter:
         self.expressions = Expressions()
         self._stored = stored | _too_deep(graph)
         self._known: dict[tuple[Node, Layout, Place, torch.dtype], Lifted] = {}
-        # Backward must not read an input that forward overwrites.
         writers = [node for node in graph.nodes if writes_to_an_argument(node.target)]
         targets = [node.args[0] for node in writers if node.args and forms.is_tensor(node.args[0])]
         self._overwritten = {storage_of(value_of(node)) for node in targets}
+
+    def is_overwritten(self, node: Node) -> bool:
+        """Backward must not come to read an input that forward changes in place."""
+        return storage_of(value_of(node)) in self._overwritten
 
     def lift(self, node: Node, layout: Layout, acc: torch.dtype, place: Place = ENTRY) -> Lifted:
         key = node, layout, place, acc
@@ -140,7 +143,7 @@ class Lifter:
             return Lifted(constant)
         if node in self._stored:
             raise _DoesNotFit
-        if source := forms.reshaped_from(node):
+        if (source := forms.reshaped_from(node)) and not self.is_overwritten(source):
             return self.lift(source, layout, acc, place)
         if operation_of(node) is aten.expand:
             return self._argument(node, node.args[0], layout, acc, place)
@@ -151,7 +154,7 @@ class Lifter:
             len(parts_of(term)) > _MOST_PARTS
             or len(dots_of(term)) > _MOST_DOTS
             or len(indices_of(term)) > _MOST_INDICES
-            or any(storage_of(value_of(read)) in self._overwritten for read in reads)
+            or any(map(self.is_overwritten, reads))
         ):
             raise _DoesNotFit
         own = frozenset([node])

@@ -58,6 +58,8 @@ def scattered(lifter: Lifter, node: Node, scatter: Scatter) -> list[Result]:
     kind, index, terms, empty, start = scatter
     if not (acc := _accumulation_dtype(node, terms.source, terms.weights)) or index.nnz == 0:
         return []
+    if any(x and lifter.is_overwritten(x.node) for x in (index, terms.by)):
+        return []
     constant = empty if kind in ("max", "min") else None
     return [
         Result(node, kind, lifted.term, layout, acc, index.nnz, index, constant, lifted.wide_nodes, start)

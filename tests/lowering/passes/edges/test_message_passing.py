@@ -143,14 +143,15 @@ def test_near_misses(lowered, name):
 
 
 def test_an_input_that_forward_overwrites(fresh_compiler):
-    def function(x, w):
-        y = scatter(x[SRC] * w)
-        x.mul_(2)
+    def function(x, w, ids):
+        y = scatter(x[SRC] * w, ids=ids.clone())
+        x.mul_(2), ids.zero_()
         return y
 
     x, w = torch.randn(NODES, 8), torch.randn(EDGES, 1, requires_grad=True)
-    expected = x.double()[SRC].sum(1, keepdim=True)
-    close(torch.autograd.grad(compiled(function)(x, w).sum(), w)[0], expected)
+    grad = torch.randn(NODES, 8)
+    expected = (x.double()[SRC] * grad[DST]).sum(1, keepdim=True)
+    close(torch.autograd.grad(compiled(function)(x, w, DST.clone()), w, grad)[0], expected)
 
 
 @pytest.mark.parametrize("position", [0, 1])
