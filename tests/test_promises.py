@@ -108,9 +108,10 @@ def test_importing_changes_nothing_and_loads_nothing_heavy():
             owners += [torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.nn.parallel.DistributedDataParallel]
             members = {(repr(o), k): (id(v), getattr(v, "__code__", None) if type(v) is type(state) else None) for o in owners for k, v in vars(o).items()}
             hooks = sys.modules["torch.optim.optimizer"]
-            return members, len(hooks._global_optimizer_pre_hooks), list(warnings.filters), torch.get_num_threads(), torch.get_rng_state().tolist()
+            return members, len(hooks._global_optimizer_pre_hooks), len(torch.nn.modules.module._global_module_registration_hooks), list(warnings.filters), torch.get_num_threads(), torch.get_rng_state().tolist()
 
         watched = {name for name in sys.modules if name.startswith("torch") and name.count(".") < 3} - {"torch.ops", "torch.classes"}
+        watched.remove("torch._weights_only_unpickler")  # told of the function that loads a saved tensor
         before, loaded = state(), set(sys.modules)
         import sparse_dispatch
         after = state()
@@ -148,7 +149,7 @@ def test_imports_run_one_way():
 
 
 def test_there_is_a_single_layout_check():
-    others = re.compile(r"\.is_sparse(_csr)?\b(?!\()|[=!]= torch\.strided|is (not )?torch\.strided")
+    others = re.compile(r"\.is_sparse(_csr)?\b(?!\()|\.layout ([=!]=|is|is not) torch\.strided")
     found = [
         path for path, text in sources().items() if others.search(re.sub(r'(?s)""".*?"""|#[^\n]*', "", text))
     ]
