@@ -31,7 +31,9 @@ def public_api(module):
 
 def test_public_names_and_signatures():
     """Lines may be added, and arguments with a default. Nothing else may change."""
-    assert_expected_inline("\n".join(public_api(sd)), """\
+    assert_expected_inline(
+        "\n".join(public_api(sd)),
+        """\
 FallbackError: RuntimeError
 FallbackWarning: UserWarning
 SparseTensor: Tensor
@@ -52,7 +54,8 @@ optim.SparseAdam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0
 strict()
 to_scipy(x)
 unwrap(x)
-wrap(x)""")
+wrap(x)""",
+    )
 
 
 DENSE = torch.arange(24.0).view(4, 6) % 5 * (torch.arange(6) % 3 != 1)
