@@ -13,6 +13,7 @@ from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import index_dtype, is_inexact
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.cpu.transpose_lines import transpose_lines
+from sparse_dispatch.lowering.limits import require_room
 from sparse_dispatch.lowering.primitives.group import Groups, group, locate
 from sparse_dispatch.lowering.primitives.indices import compress_ids, true_positions
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
@@ -169,6 +170,9 @@ def in_format(a: SparseTensor, format: Format) -> SparseTensor:
 
 
 def to_dense(a: SparseTensor) -> Tensor:
+    require_room(
+        "to_dense", f"a dense tensor of shape {tuple(a.shape)}", a.numel() * a.element_size(), a.device
+    )
     a = coalesced(a)
     values, ids = values_of(a), a._pattern.coordinates()
     if not ids:

@@ -69,11 +69,10 @@ def _flags(source: str) -> list[str]:
         flags.append("-fopenmp")
     if "kLanes" in source:  # vectorised by hand; what is left scalar is slower with gathers
         flags.append("-fno-tree-vectorize")
-    # The headers behind these two take longer to parse than a whole kernel takes to build.
-    if "Half" in source or "BFloat16" in source or "float16" in source:
+    if "Half" in source or "float16" in source:  # older compilers lack the type behind it
         flags.append("-DSD_HALF_TYPES")
     if any(f"op::{name}(" in source for name in ("exp", "expm1", "log", "erf", "tanh", "sigmoid")):
-        flags += ["-DSD_SLEEF", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
+        flags += ["-DSD_SLEEF", f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
     return flags
 
 

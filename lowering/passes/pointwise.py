@@ -93,6 +93,8 @@ def can_translate(node: Node, acc: torch.dtype) -> bool:
     tensors = [n.meta.get("val") for n in node.all_input_nodes]
     if not all(isinstance(t, Tensor) and t.dtype in (*computable, torch.bool) for t in tensors):
         return False
+    if any(t.device != result.device for t in tensors):  # type: ignore[union-attr]
+        return False  # copying a scalar there would make the host wait
     if operation is CAST:
         return result.dtype in (*computable, torch.float64)
     if not all(isinstance(x, Node | int | float) for x in (*node.args, *node.kwargs.values())):

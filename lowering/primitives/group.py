@@ -11,6 +11,7 @@ from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 from sparse_dispatch.lowering.kernels.reference.take_lines import spell_out
 from sparse_dispatch.lowering.kernels.select import runs_cpp
+from sparse_dispatch.lowering.limits import require_room
 from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
@@ -107,7 +108,10 @@ def _match(left: Sequence[Tensor], right: Sequence[Tensor], sizes: Sequence[int]
     if (stored[1:] < stored[:-1]).any():
         stored, order = sort_keys(stored, bound)
     starts = torch.searchsorted(stored, wanted)
-    owners, positions = spell_out(starts, torch.searchsorted(stored, wanted, right=True) - starts)
+    lengths = torch.searchsorted(stored, wanted, right=True) - starts
+    pairs = int(lengths.sum())
+    require_room("matching two patterns", f"the {pairs:,} pairs of entries", 16 * pairs, starts.device)
+    owners, positions = spell_out(starts, lengths)
     return owners, positions if order is None else order[positions].long()
 
 

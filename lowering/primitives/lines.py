@@ -9,6 +9,7 @@ from sparse_dispatch.lowering.axis import checked_offsets
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.kernels.select import kernels_on
+from sparse_dispatch.lowering.limits import require_room
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
 
@@ -22,7 +23,10 @@ def _take_lines(offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total:
         raise IndexRangeError(f"take_lines: an index is out of range for {count} lines")
     starts, taken = offsets.gather(0, chosen), offsets.new_zeros(len(chosen) + 1)
     torch.gather(offsets[1:], 0, chosen, out=taken[1:]).sub_(starts).cumsum_(0)
-    outputs = [x.new_empty((int(taken[-1]), *x.shape[1:])) for x in arrays]
+    length = int(taken[-1])
+    size = length * sum(x.nbytes for x in arrays) // max(nnz, 1)
+    require_room("index", f"the {length:,} chosen entries", size, offsets.device)
+    outputs = [x.new_empty((length, *x.shape[1:])) for x in arrays]
     for x, output in zip(arrays, outputs, strict=True):
         if output.numel():
             kernels_on(x.device).take_lines(starts, taken, x, output)

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.limits import fits, require_room
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
@@ -44,9 +45,23 @@ def _factors(a: Matrix, a_shape: tuple[int, int], b: Matrix, b_shape: tuple[int,
     return factors
 
 
+def _require_room(a: Factor, b: Factor) -> None:
+    """Counting the entries takes as long as the product. But a row has as many as any row that it adds."""
+    device, entry = a.row.device, 8 + a.values.itemsize
+    if fits(min(a.row.size * b.col.size, a.row.nnz * b.row.nnz) * entry, device):
+        return
+    if fits(int(b.row.grouping.offsets.diff()[a.col.ids].sum()) * entry, device):
+        return
+    distinct = (b.row.ids.long() * b.col.size + b.col.ids).unique() // b.col.size
+    lengths = distinct.bincount(minlength=b.row.size)[a.col.ids]
+    least = int(lengths.new_zeros(a.row.size).scatter_reduce_(0, a.row.ids.long(), lengths, "amax").sum())
+    require_room("matmul", f"the product's {least:,} or more entries", least * entry, device)
+
+
 def _product(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     rows, inner, columns = arguments[8:]
     a, b = _factors(Matrix(*arguments[:4]), (rows, inner), Matrix(*arguments[4:8]), (inner, columns))
+    _require_room(a, b)
     result: tuple[Tensor, Tensor, Tensor] = kernels_for(a.row.device, (a.values.dtype,) * 2).sparse_product(
         a, b
     )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparse_dispatch._embeddings.functional import LOOKUPS, embedding_bag, raw_embedding, table_and_flag
+from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
     functorch_is_active,
@@ -103,7 +104,7 @@ def _candidates(root: nn.Module) -> Iterator[nn.Parameter]:
 
 def wrap_tables(root: nn.Module) -> None:
     for p in _candidates(root):
-        if type(p) is nn.Parameter and p.layout == torch.strided and p.dim() == 2 and p.is_floating_point():
+        if type(p) is nn.Parameter and not is_sparse(p) and p.dim() == 2 and p.is_floating_point():
             p.__class__ = Table
 
 

@@ -1,14 +1,11 @@
 """edge_program in Triton. Long rows are cut into pieces, as for segment_reduce, and there are no atomics."""
 
 import functools
-import hashlib
-import linecache
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
@@ -16,19 +13,14 @@ from sparse_dispatch.lowering.edge_program import EdgeProgram
 from sparse_dispatch.lowering.epilogue import Epilogue
 from sparse_dispatch.lowering.kernels.triton.edge_source import PARAMETERS, Source
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
-from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function, expm1, tanh
+from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function, jit_from_source
 from sparse_dispatch.lowering.kernels.triton.schedule import schedule_of
 
 
 @functools.cache
 def _kernel(program: EdgeProgram, widths: tuple[int, ...]) -> tuple[Any, Source]:
     source = Source(program, widths)
-    text = "\n    ".join([f"def edge_program_kernel({PARAMETERS}):", *source.body()]) + "\n"
-    filename = f"<edge_program_{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "tanh": tanh}
-    exec(compile(text, filename, "exec"), scope)
-    return triton.jit(scope["edge_program_kernel"]), source
+    return jit_from_source("edge_program_kernel", PARAMETERS, source.body()), source
 
 
 def edge_program(

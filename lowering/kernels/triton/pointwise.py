@@ -57,16 +57,20 @@ def steps_source(epilogue: Epilogue) -> list[str]:
     ]
 
 
-def jit_from_body(body: list[str], **helpers: Any) -> Any:
-    """An EPILOGUE for the kernel of segment_reduce."""
-    source = "\n    ".join(["(acc, row, column, mask, width, operands, strides, outputs):", *body]) + "\n"
-    name = f"epilogue_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    source, filename = f"def {name}{source}", f"<{name}>"
+def jit_from_source(name: str, parameters: str, body: list[str], **helpers: Any) -> Any:
+    source = "\n    ".join([f"def {name}({parameters}):", *body]) + "\n"
+    filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     # Triton compiles a function from its source, which it reads through linecache.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "tanh": tanh, **helpers}
     exec(compile(source, filename, "exec"), scope)
     return triton.jit(scope[name])
+
+
+def jit_from_body(body: list[str], **helpers: Any) -> Any:
+    """An EPILOGUE for a kernel. Triton tells the functions that it is handed apart by their names."""
+    name = f"epilogue_{hashlib.sha256(repr(body).encode()).hexdigest()[:16]}"
+    return jit_from_source(name, "acc, row, column, mask, width, operands, strides, outputs", body, **helpers)
 
 
 @functools.cache
