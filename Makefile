@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-opinfo test-gpu lint bench bench-gpu
+.PHONY: demo test test-opinfo test-sanitize test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/lightgcn.py
@@ -14,6 +14,14 @@ test: $(VENV)/.test
 
 test-opinfo: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --every-sample tests/test_opinfo.py
+
+# Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
+test-sanitize: $(VENV)/.test
+	CXX="g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(BIN)/python -m pytest -q --capture=sys -k "not (interpreter or compiled)" tests/test_malformed.py \
+		tests/test_chains.py $(addprefix tests/lowering/kernels/test_,kernels.py pattern_kernels.py \
+		block_kernels.py edge_program.py)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -26,6 +34,11 @@ bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/gcn.py $(GRAPHS)
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/structure.py
+	$(BIN)/python benchmarks/fusion.py $(GRAPHS)
+	$(BIN)/python benchmarks/compile_time.py
+	$(BIN)/python benchmarks/pruned.py
+	$(BIN)/python benchmarks/cost_model.py
+	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/distributed.py
 
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 

@@ -93,6 +93,8 @@ def _is_product(node: Node) -> bool:
 
 def _is_pure(node: Node) -> bool:
     """Not an operation in place, nor a change of mode, which has no tensor for a result."""
+    if node.op == "call_method" and isinstance(_example(node), Tensor):  # `to` and others may return self
+        return not _name_of(node).endswith("_")
     results = leaves(_example(node))
     inputs = [_example(x) for x in node.all_input_nodes]
     return not writes_to_an_argument(node.target) and all(

@@ -84,10 +84,11 @@ def gathers_rows(term: Term) -> bool:
 
 
 def factors_of(term: Term, power: int = 1) -> tuple[float, Counter[Expression]]:
-    """A number, and the power of each other factor. Roundings are left out."""
+    """A number, and the power of each other factor. The roundings of narrow values are left out."""
     if not isinstance(term, Expression):
         return (term**power if term else math.nan), Counter()
-    if term.operation not in ("mul", "div", "neg") and not term.operation.startswith("to_"):
+    rounds = term.operation.startswith("to_") and not term.is_wide
+    if term.operation not in ("mul", "div", "neg") and not rounds:
         return 1.0, Counter({term: power})
     number, factors = -1.0 if term.operation == "neg" else 1.0, Counter[Expression]()
     for position, argument in enumerate(term.arguments):

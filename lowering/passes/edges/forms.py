@@ -71,9 +71,8 @@ def filling_of(node: Any) -> float | None:
         if node.target is aten.view.dtype:
             return None
         node = node.args[0]
-    if isinstance(node, Node) and operation_of(node) is aten.index_put and node.args[3:] != (True,):
-        filling = filling_of(node.args[0])
-        return filling if filling == filling_of(node.args[2]) else None
+    if isinstance(node, Node) and operation_of(node) is aten.index_put:
+        return 0.0 if filling_of(node.args[0]) == filling_of(node.args[2]) == 0 else None
     return constant_of(node)
 
 
