@@ -142,16 +142,17 @@ def test_near_misses(lowered, name):
     assert lowered.after == lowered.before
 
 
-def test_an_input_that_forward_overwrites(fresh_compiler):
-    def function(x, w, ids):
+@pytest.mark.parametrize("which", [0, 2])
+def test_an_input_that_forward_overwrites_is_not_read_by_a_kernel(lowered, which):
+    def function(*inputs):
+        x, w, ids = inputs
         y = scatter(x[SRC] * w, ids=ids.clone())
-        x.mul_(2), ids.zero_()
+        inputs[which].zero_()
         return y
 
     x, w = torch.randn(NODES, 8), torch.randn(EDGES, 1, requires_grad=True)
-    grad = torch.randn(NODES, 8)
-    expected = (x.double()[SRC] * grad[DST]).sum(1, keepdim=True)
-    close(torch.autograd.grad(compiled(function)(x, w, DST.clone()), w, grad)[0], expected)
+    close(compiled(function)(x.clone(), w, DST.clone()), scatter(x.double()[SRC] * w))
+    assert lowered.after == lowered.before
 
 
 @pytest.mark.parametrize("position", [0, 1])
