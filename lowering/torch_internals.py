@@ -126,6 +126,12 @@ def operators_are_watched() -> bool:
     )
 
 
+def profiled_as(name: str) -> AbstractContextManager[Any]:
+    """Names work that is no operator, and costs next to nothing while no profiler runs."""
+    is_on = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(name) if is_on else contextlib.nullcontext()
+
+
 def intercept_transforms(**replacements: Callable[..., Any]) -> None:
     """Each gets the stock function, then its arguments. Dynamo still traces the stock one."""
     points = {
@@ -202,6 +208,11 @@ def surely(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)
+
+
+def hint_of(size: Any) -> int | None:
+    """The size in the call that is being compiled, with no guard. None if only the data decides it."""
+    return size if isinstance(size, int) else None if size.node.hint is None else int(size.node.hint)
 
 
 def forward_ad_is_active() -> bool:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from sparse_dispatch import _rules, optim  # noqa: F401  (importing _rules registers them)
 from sparse_dispatch._compile import compile
+from sparse_dispatch._explain import explain, spy
 from sparse_dispatch._fallback import FallbackError, FallbackWarning, strict
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._scipy import to_scipy
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch._wrap import unwrap, wrap
+from sparse_dispatch.lowering.cost import flop_counter as _flop_counter
 
 __all__ = [
     "FallbackError",
@@ -20,13 +22,17 @@ __all__ = [
     "SparseTensor",
     "compile",
     "distributed",
+    "explain",
     "is_sparse",
     "optim",
+    "spy",
     "strict",
     "to_scipy",
     "unwrap",
     "wrap",
 ]
+
+_flop_counter.install()
 
 if TYPE_CHECKING:
     from sparse_dispatch import distributed

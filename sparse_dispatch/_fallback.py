@@ -36,6 +36,7 @@ class Fallback(NamedTuple):
 
 _is_strict = ContextVar("strict", default=False)
 _traced_fallbacks: ContextVar[list[Fallback] | None] = ContextVar("traced_fallbacks", default=None)
+_listener: ContextVar[Callable[[Fallback], None] | None] = ContextVar("fallback_listener", default=None)
 _warned: set[str] = set()
 
 
@@ -60,6 +61,16 @@ def collect_traced_fallbacks() -> Iterator[list[Fallback]]:
         _traced_fallbacks.reset(token)
 
 
+@contextlib.contextmanager
+def listening(listener: Callable[[Fallback], None]) -> Iterator[None]:
+    """For `explain`: it gets each fallback, in place of the warning or the error."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def _users_stack_level() -> int:
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
@@ -71,6 +82,8 @@ def _users_stack_level() -> int:
 
 
 def announce(fallback: Fallback) -> None:
+    if listener := _listener.get():
+        return listener(fallback)
     operation, route = fallback
     problem = f"{operation}: there is no sparse rule for these arguments"
     if _is_strict.get():

@@ -1,9 +1,12 @@
 """Operators that check the ids of an embedding lookup. They return int64 copies, for a gradient to keep."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import asserted_ids, checked_offsets
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.kernels.select import runs_triton
@@ -59,3 +62,11 @@ def _occurrences(ids: Tensor) -> Tensor:
 
 # How often each entry's id occurs.
 occurrences = define("occurrences(Tensor ids) -> Tensor", _occurrences, _like)
+
+
+cost_of(checked_ids, bag_offsets)(streaming)
+
+
+@cost_of(occurrences)
+def _occurrences_cost(result: Any, ids: Any) -> Cost:
+    return total([streaming(result, ids), sorting(ids.shape[0])])

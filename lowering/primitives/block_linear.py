@@ -4,6 +4,7 @@ The entries count rows and columns in blocks. An unstructured matrix has blocks 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
+from sparse_dispatch.lowering.primitives.density import is_crowded, ran_densely
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import surely
@@ -65,6 +68,10 @@ def _implementation(
     if not (count and output.numel()):
         return output.zero_() if bias is None else output.copy_(bias)
     acc = accumulation_dtype(x.dtype, blocks.dtype)
+    if height == breadth == 1 and is_crowded(outputs, columns.size, count):
+        weights = blocks[:, 0, 0].contiguous()
+        if ran_densely(rows, columns, weights, x, bias, acc, output, in_panels=True):
+            return output
     kernels_for(device, (x.dtype, blocks.dtype)).block_linear(rows, columns, blocks, x, bias, acc, output)
     return output
 
@@ -149,3 +156,11 @@ def block_linear(
     else:
         call = _BlockLinear.apply if needs_autograd(blocks, x, bias) else OPERATOR
     return call(*entries, blocks, x, bias, outputs, by_column, dtype or x.dtype)
+
+
+@cost_of(OPERATOR)
+def _cost(result: Any, row: Any, col: Any, layout: str, blocks: Any, x: Any, bias: Any, *_: Any) -> Cost:
+    """Like a dense product, it reads each operand once: a panel of `x` stays in the cache."""
+    flops = 2 * math.prod(blocks.shape) * x.shape[0] + (0 if bias is None else math.prod(result.shape))
+    lookups = blocks.shape[0] if tuple(blocks.shape[1:]) == (1, 1) else 0
+    return Cost(flops, size_of(row, col, blocks, x, bias), size_of(result), lookups=lookups)

@@ -12,13 +12,22 @@ from torch import Tensor
 
 from sparse_dispatch.lowering import epilogue as epilogues
 from sparse_dispatch.lowering.axis import Axis, axis_of
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, count_arithmetic, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, name_of
-from sparse_dispatch.lowering.edge_program import AXES, ENTRY, WHOLE, EdgeProgram, Shape, parse
+from sparse_dispatch.lowering.edge_program import (
+    AXES,
+    ENTRY,
+    ROW,
+    SUM_WIDTH,
+    WHOLE,
+    EdgeProgram,
+    Shape,
+    parse,
+)
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_on
 from sparse_dispatch.lowering.primitives.library import define
-from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.primitives.segment_reduce import _broadcast_operand as broadcast_operand
+from sparse_dispatch.lowering.primitives.matrix import Entries, broadcast_operand, with_epilogue
 
 # What an index tensor holds. Of ids that wrap, the negative ones count from the end.
 IDS, WRAPPING_IDS, OFFSETS = "ids", "wrapping", "offsets"
@@ -137,3 +146,37 @@ def run_program(
     acc = accumulation_dtype(*dtypes)
     results: list[Tensor] = OPERATOR(*arguments_of(program, axes, nnz, heads, operands, acc, dtypes))
     return results
+
+
+# For each element of a term. `total` subtracts, exponentiates and adds, and `weighted` multiplies and adds.
+_RESULT_FLOPS = {"each": 0, "total": 3, "weighted": 2}
+
+
+def _flops_of_entry(program: EdgeProgram, shapes: dict[Any, Shape], heads: Any) -> Any:
+    steps = sum(
+        count_arithmetic([step])
+        * shapes[step.arguments[0] if step.operation == SUM_WIDTH else name].columns(heads)
+        for name, step in program.steps.items()
+    )
+    results = zip(program.results, program.result_shapes(shapes), strict=True)
+    return steps + sum(_RESULT_FLOPS.get(step.operation, 1) * shape.columns(heads) for step, shape in results)
+
+
+@cost_of(OPERATOR)
+def _cost(results: Any, text: str, indices: Any, forms: Any, sizes: Any, nnz: Any, *rest: Any) -> Cost:
+    """A reduction holds the rows at index i while it visits their entries."""
+    program, (heads, operands, _, epilogue, epilogue_operands, _) = parse(text), rest
+    shapes = program.shapes(widths_of(program, heads, operands))
+    once = (ENTRY, WHOLE) if program.is_map else (ENTRY, WHOLE, ROW)
+    reads = {(read.operand, read.place) for read in program.reads.values()}
+    scattered = [operands[operand] for operand, place in reads if place not in once]
+    gathered = nnz * sum(math.prod(x.shape[1:]) * x.itemsize for x in scattered)
+    cost = Cost(
+        nnz * _flops_of_entry(program, shapes, heads),
+        gathered + size_of(indices, [operands[operand] for operand, place in reads if place in once]),
+        size_of(results),
+        lookups=nnz * max(len(scattered), 1),
+        gathered=gathered,
+        footprint=size_of(scattered),
+    )
+    return with_epilogue(cost, results[-1], epilogue, epilogue_operands)

@@ -1,12 +1,13 @@
 """group, locate and match: which entries share a position, within one list of coordinates or between two."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import axes_of, strictly_increasing
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 from sparse_dispatch.lowering.kernels.reference.take_lines import spell_out
@@ -129,3 +130,20 @@ match = define(
     _match_fake,
     needs_host=True,
 )
+
+
+@cost_of(_GROUP)
+def _group_cost(results: Any, coordinates: Any, sizes: Any) -> Cost:
+    return total([streaming(results, coordinates), sorting(coordinates[0].shape[0])])
+
+
+@cost_of(locate)
+def _locate_cost(result: Any, wanted: Any, stored: Any, sizes: Any) -> Cost:
+    """A search counts as one lookup."""
+    return streaming(result, wanted, stored)._replace(lookups=wanted[0].shape[0])
+
+
+@cost_of(match)
+def _match_cost(results: Any, left: Any, right: Any, sizes: Any) -> Cost:
+    searches = streaming(results, left, right)._replace(lookups=2 * left[0].shape[0])
+    return total([searches, sorting(right[0].shape[0])])

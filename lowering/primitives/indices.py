@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis, axes_of, checked_offsets, offsets_of, strictly_increasing
+from sparse_dispatch.lowering.cost.formula import cost_of, streaming
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
 from sparse_dispatch.lowering.hints import Hints
 from sparse_dispatch.lowering.kernels import streams
@@ -150,3 +151,6 @@ chosen_ids = define(
     lambda index, *_: index.new_empty(index.shape, dtype=torch.int64),
     needs_host=True,
 )
+
+
+cost_of(_CHECK, expand_offsets, compress_ids, true_positions, join_batches, chosen_ids)(streaming)

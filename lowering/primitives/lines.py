@@ -1,11 +1,13 @@
 """Operators that copy or repeat the entries of a pattern, with no sort. None is differentiable."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import checked_offsets
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of, streaming
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.kernels.select import kernels_on
@@ -77,3 +79,14 @@ repeat_indices = define(
     _repeat_indices,
     _new_matrix,
 )
+
+
+cost_of(repeat_indices)(lambda result, like, *rest: streaming(result, *rest))
+
+
+@cost_of(take_lines)
+def _take_lines_cost(results: Any, offsets: Any, lines: Any, *_: Any) -> Cost:
+    count = lines.shape[0]
+    return Cost(
+        0, size_of(lines, results[1:]) + 2 * count * offsets.itemsize, size_of(results), lookups=count
+    )

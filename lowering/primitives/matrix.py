@@ -1,11 +1,15 @@
 """How the primitives are told where a matrix has entries, and what their dense operands must be like."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis, axis_of
+from sparse_dispatch.lowering.cost.formula import Cost, count_arithmetic, size_of
+from sparse_dispatch.lowering.epilogue import parse
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import is_transformed
 
@@ -70,3 +74,35 @@ def as_rows(x: Tensor) -> Tensor:
     if x.dim() == 1:
         return x.unsqueeze(1)
     return x if x.stride(1) == 1 or x.size(1) == 1 else x.contiguous()
+
+
+def broadcast_operand(operand: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """With a column stride of 0 or 1."""
+    matrix = operand.to(device).expand(shape)
+    return matrix if matrix.dim() == 2 and matrix.stride(1) == 0 else as_rows(matrix)
+
+
+def count_entries(row: Any, col: Any, layout: str, rows: Any, columns: Any) -> Any:
+    """For a cost formula, whose tensors may be Specs."""
+    if row is None or col is None:
+        return rows if row is None else columns
+    return (col if layout == "csr" else row).shape[0]
+
+
+def product_cost(result: Any, row: Any, col: Any, layout: str, weights: Any, x: Any, rows: Any) -> Cost:
+    """Of visiting weights[k] * x[col[k]] for each entry, row by row."""
+    nnz, width = count_entries(row, col, layout, rows, x.shape[0]), math.prod(x.shape[1:])
+    gathered = nnz * width * x.itemsize
+    return Cost(
+        nnz * width * (2 if weights is not None else 0 if row is None else 1),
+        gathered + size_of(row, col, weights),
+        size_of(result),
+        lookups=nnz * (2 if weights is not None and layout == "csc" else 1) + rows,
+        gathered=gathered,
+        footprint=size_of(x),
+    )
+
+
+def with_epilogue(cost: Cost, result: Any, epilogue: str, operands: Any) -> Cost:
+    flops = count_arithmetic(parse(epilogue).steps) * math.prod(result.shape)
+    return cost._replace(flops=cost.flops + flops, bytes_read=cost.bytes_read + size_of(operands))

@@ -1,10 +1,12 @@
 """sampled_blocks: out[k] is the block of p.T @ q at entry k, whose row and column count in blocks."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
@@ -87,3 +89,10 @@ def sampled_blocks(
     call = _SampledBlocks.apply if needs_autograd(p, q) else OPERATOR
     result: Tensor = call(*entries, p, q, height, breadth, dtype or p.dtype)
     return result
+
+
+@cost_of(OPERATOR)
+def _cost(result: Any, row: Any, col: Any, layout: str, p: Any, q: Any, *_: Any) -> Cost:
+    lookups = result.shape[0] if tuple(result.shape[1:]) == (1, 1) else 0
+    flops = 2 * math.prod(result.shape) * p.shape[0]
+    return Cost(flops, size_of(row, col, p, q), size_of(result), lookups=lookups)

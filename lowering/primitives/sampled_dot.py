@@ -1,10 +1,12 @@
 """sampled_dot: out[k] = dot(p[row[k]], q[col[k]])."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
@@ -81,3 +83,20 @@ def sampled_dot(entries: Entries, p: Tensor, q: Tensor, dtype: torch.dtype | Non
     call = _SampledDot.apply if needs_autograd(p, q) else OPERATOR
     result: Tensor = call(*entries, p, q, dtype or p.dtype)
     return result
+
+
+@cost_of(OPERATOR)
+def _cost(result: Any, row: Any, col: Any, layout: str, p: Any, q: Any, dtype: Any) -> Cost:
+    """The side whose entries are in order is read once."""
+    nnz, width = result.shape[0], math.prod(p.shape[1:])
+    in_order = [p] if layout == "csr" else [q] if layout == "csc" else []
+    scattered = [q] if layout == "csr" else [p] if layout == "csc" else [p, q]
+    gathered = sum(nnz * width * x.itemsize for x in scattered)
+    return Cost(
+        2 * nnz * width,
+        gathered + size_of(row, col, in_order),
+        size_of(result),
+        lookups=2 * nnz,
+        gathered=gathered,
+        footprint=size_of(scattered),
+    )

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import asserted_ids
+from sparse_dispatch.lowering.cost.formula import Cost, Spec, cost_of, count_distinct, counted, size_of, total
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
-from sparse_dispatch.lowering.primitives.update_rows import update_rows
+from sparse_dispatch.lowering.primitives.update_rows import update_cost, update_rows
 from sparse_dispatch.lowering.torch_internals import functorch_is_active
 from sparse_dispatch.lowering.updates import Terms, Update
 
@@ -124,3 +125,19 @@ def scatter_add(
     else:
         result = OPERATOR(dense, coordinates, None, None, x, alpha)
     return result
+
+
+@cost_of(IN_PLACE_OPERATOR)
+def _in_place_cost(
+    result: Any, dense: Any, coordinates: Any, sources: Any, weights: Any, x: Any, alpha: Any
+) -> Cost:
+    rows = counted("distinct", count_distinct, dense, *coordinates)
+    table: Any = Spec((math.prod(dense.shape[: len(coordinates)]), math.prod(x.shape[1:])), dense.itemsize)
+    terms = Terms(coordinates[0], sources, weights, x)
+    cost = update_cost(_add, Update(terms, [table], [alpha]), rows)
+    return cost._replace(bytes_read=cost.bytes_read + size_of(coordinates[1:]))
+
+
+@cost_of(OPERATOR)
+def _cost(result: Any, dense: Any, *terms: Any) -> Cost:
+    return total([Cost(0, size_of(dense), size_of(result)), _in_place_cost(None, dense, *terms)])

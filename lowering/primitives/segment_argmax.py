@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.library import define
-from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights
+from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights, product_cost
 
 
 def _implementation(
@@ -53,3 +54,9 @@ def segment_argmax(
         *entries, weights if weights is None else weights.detach(), x.detach(), rows, least
     )
     return found
+
+
+@cost_of(_OPERATOR)
+def _cost(result: Any, *arguments: Any) -> Cost:
+    """A comparison stands in place of each addition."""
+    return product_cost(result, *arguments[:6])

@@ -7,19 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
+from sparse_dispatch.lowering.primitives.density import is_crowded, ran_densely
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
-from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights
-
-
-def _broadcast_operand(operand: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    """With a column stride of 0 or 1."""
-    matrix = operand.to(device).expand(shape)
-    return matrix if matrix.dim() == 2 and matrix.stride(1) == 0 else as_rows(matrix)
+from sparse_dispatch.lowering.primitives.matrix import (
+    Entries,
+    as_rows,
+    broadcast_operand,
+    checked_weights,
+    product_cost,
+    with_epilogue,
+)
 
 
 def _run(
@@ -41,8 +45,16 @@ def _run(
     if 0 not in shape:
         acc = accumulation_dtype(x.dtype, weight_dtype)
         kernels = kernels_for(device, (x.dtype, weight_dtype))
-        operands = operands and [_broadcast_operand(operand, shape, device) for operand in operands]
+        operands = operands and [broadcast_operand(operand, shape, device) for operand in operands]
         matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
+        if weights is not None and is_crowded(rows, col.size, row.nnz) and len(shape) == 2:
+            is_plain = epilogue is IDENTITY
+            sums = outputs[0] if is_plain else x.new_empty(shape, dtype=acc)
+            if ran_densely(row, col, weights, x.t(), None, acc, sums.t(), in_panels=False):
+                if is_plain:
+                    return outputs
+                row = col = Axis(None, rows, rows, device)  # what is left is the epilogue
+                weights, x = None, sums
         kernels.segment_reduce(row, col, weights, as_rows(x), acc, epilogue, operands, matrices)
     return outputs
 
@@ -141,3 +153,13 @@ def segment_reduce(
     call = _SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
     result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
     return result
+
+
+@cost_of(OPERATOR)
+def _cost(result: Any, *arguments: Any) -> Cost:
+    return product_cost(result, *arguments[:6])
+
+
+@cost_of(FUSED_OPERATOR)
+def _fused_cost(results: Any, *arguments: Any) -> Cost:
+    return with_epilogue(product_cost(results, *arguments[:6]), results[-1], *arguments[6:8])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
@@ -94,3 +95,12 @@ def solve(row: Tensor, col: Tensor, values: Tensor, b: Tensor, form: str) -> Ten
     """Differentiable. `b` is a matrix, and `form` is "general", "lower" or "upper"."""
     x: Tensor = (_Solve.apply if needs_autograd(values, b) else _OPERATOR)(row, col, values, b, form)
     return x
+
+
+@cost_of(_OPERATOR)
+def _cost(result: Any, row: Any, col: Any, values: Any, b: Any, form: str) -> Cost:
+    """Of one substitution. For a general matrix that is a lower bound: the fill-in is not known ahead."""
+    nnz, width = values.shape[0], b.shape[1]
+    gathered = nnz * width * b.itemsize
+    read = gathered + size_of(row, col, values, b)
+    return Cost(2 * nnz * width, read, size_of(result), lookups=nnz, gathered=gathered, footprint=size_of(b))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, counted, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 from sparse_dispatch.lowering.kernels.select import kernels_for
@@ -12,7 +13,7 @@ from sparse_dispatch.lowering.limits import fits, require_room
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
-from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
+from sparse_dispatch.lowering.torch_internals import is_readable, new_data_dependent_size
 
 
 class Matrix(NamedTuple):
@@ -186,3 +187,35 @@ def sparse_product(a: Matrix, b: Matrix, rows: int, inner: int, columns: int) ->
     call = _Product.apply if needs_autograd(a.values, b.values) else _PRODUCT
     offsets, ids, values = call(*a, *b, rows, inner, columns)
     return Matrix(offsets, ids, "csr", values)
+
+
+def _lengths(ids: Tensor, compressed: bool, size: int) -> Tensor:
+    return ids.diff().long() if compressed else ids.bincount(minlength=size)
+
+
+def _count_terms(
+    a_col: Tensor, a_layout: str, a: Tensor, b_row: Tensor, b_layout: str, b: Tensor, inner: Any
+) -> Any:
+    """The pairs of entries that meet. Without the indices, it takes the entries to be spread evenly."""
+    if not is_readable(a_col):
+        return a.size(0) * b.size(0) // torch.sym_max(inner, 1)
+    return int((_lengths(a_col, a_layout == "csc", inner) * _lengths(b_row, b_layout == "csr", inner)).sum())
+
+
+def _cost_of_terms(result: Any, a: Any, b: Any, inner: Any, pattern: Any = ()) -> Cost:
+    """`a` is read once, and an entry of `b` for each term."""
+    terms = counted("terms", _count_terms, *a[1:], b[0], *b[2:], inner)
+    gathered = terms * (b[1].itemsize + b[3].itemsize)
+    read = gathered + size_of(a, pattern)
+    return Cost(2 * terms, read, size_of(result), lookups=terms, gathered=gathered, footprint=size_of(b))
+
+
+@cost_of(_PRODUCT)
+def _product_cost(results: Any, *arguments: Any) -> Cost:
+    return _cost_of_terms(results, arguments[:4], arguments[4:8], arguments[9])
+
+
+@cost_of(_DOTS)
+def _dots_cost(result: Any, row: Any, col: Any, layout: str, *rest: Any) -> Cost:
+    """Each entry visits a row of q."""
+    return _cost_of_terms(result, (row, col, layout, result), rest[4:8], rest[10], rest[:2])

@@ -1,15 +1,20 @@
 """update_rows: groups terms by row, sums them, and updates each distinct row once, in many tables."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
+from sparse_dispatch.lowering.cost.formula import SORT_PASSES, Cost, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.epilogue import Epilogue, Step
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.matrix import as_rows
-from sparse_dispatch.lowering.updates import Rule, Terms, Update
+from sparse_dispatch.lowering.torch_internals import profiled_as
+from sparse_dispatch.lowering.updates import Rule, Terms, Update, program_of
 
 
 def _checked(update: Update) -> Update:
@@ -45,5 +50,58 @@ def update_rows(rule: Rule, updates: Sequence[Update]) -> None:
     for batch in batches.values():
         x, table = batch[0].terms.x, batch[0].tables[0]
         acc = accumulation_dtype(x.dtype, table.dtype)
-        kernels_for(x.device, (x.dtype, table.dtype)).update_rows(rule, batch, acc)
+        with profiled_as("sparse_dispatch::update_rows"):
+            kernels_for(x.device, (x.dtype, table.dtype)).update_rows(rule, batch, acc)
         torch.autograd.graph.increment_version([t for update in batch for t in update.tables])
+
+
+def _needed_steps(program: Epilogue, scalars: Sequence[float]) -> dict[str, Step]:
+    """Without the terms that a scalar of 0 removes, and the products by 1."""
+    same: dict[Any, Any] = {f"s{i}": value for i, value in enumerate(scalars) if value in (0, 1)}
+    steps = {}
+    for i, (operation, arguments) in enumerate(program.steps):
+        values = [same.get(a, a) for a in arguments]
+        neutral = {"mul": 1, "add": 0}.get(operation)
+        if operation == "mul" and 0 in values:
+            same[f"t{i}"] = 0
+        elif neutral in values:
+            same[f"t{i}"] = values[values[0] == neutral]
+        else:
+            steps[f"t{i}"] = Step(operation, tuple(values))
+    return steps
+
+
+def _flops_of_row(rule: Rule, update: Update, width: Any) -> Any:
+    """A mean takes a pass of its own over the row, and the second pass computes again what both need."""
+    program = program_of(rule, len(update.tables), len(update.scalars))
+    steps = _needed_steps(program, update.scalars)
+    wide = {"acc", *(f"x{i}" for i, table in enumerate(update.tables) if len(table.shape) == 2)}
+    for name, (operation, arguments) in steps.items():
+        if operation != "row_mean" and not wide.isdisjoint(arguments):
+            wide.add(name)
+
+    def flops(needed: set[Any]) -> Any:
+        for name, (operation, arguments) in reversed(steps.items()):
+            if name in needed and operation != "row_mean":
+                needed.update(arguments)
+        return sum(width if name in wide else 1 for name in steps if name in needed)
+
+    means = [step.arguments[0] for step in steps.values() if step.operation == "row_mean"]
+    read = {a for step in steps.values() for a in step.arguments}
+    return flops({*program.results, *(set(steps) - read)}) + sum(width + flops({mean}) for mean in means)
+
+
+def update_cost(rule: Rule, update: Update, distinct: Any) -> Cost:
+    """Of one table with `distinct` touched rows; see Note [Cost formulas]. Only repeated rows need adding."""
+    (ids, sources, weights, x), width = update.terms, update.tables[0].shape[1]
+    nnz = distinct if ids is None else ids.shape[0]
+    summing = (nnz - distinct + (0 if weights is None else nnz)) * width
+    written = distinct * sum(math.prod(table.shape[1:]) * table.itemsize for table in update.tables)
+    read = written + nnz * width * x.itemsize + size_of(ids, sources, weights)
+    cost = Cost(
+        summing + distinct * _flops_of_row(rule, update, width), read, written, size_of(update.tables[0])
+    )
+    if ids is None:
+        return cost
+    lookups = (SORT_PASSES + 1) * nnz + distinct * len(update.tables)
+    return cost._replace(lookups=lookups, gathered=written, footprint=size_of(update.tables))

@@ -12,10 +12,25 @@ from typing import Any
 from torch.fx import GraphModule
 
 from sparse_dispatch import _interception
-from sparse_dispatch._backend import boundary, sampling, tables
+from sparse_dispatch._backend import boundary, ordering, sampling, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks, inductor
 from sparse_dispatch.lowering.kernels.build import has_compiler
 from sparse_dispatch.lowering.torch_internals import with_torch_function
+
+
+def lower(
+    graph: GraphModule, inputs: Sequence[Any], compile_plain: Callable[..., Callable[..., Any]]
+) -> Callable[..., Any]:
+    """compile_plain(graph, inputs) gets a graph whose inputs and outputs are plain tensors."""
+    if not graphs.has_sparse_work(graph):
+        return compile_plain(graph, inputs)  # it may pass messages
+    with with_torch_function():
+        graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
+        sampling.sample_products(graph)
+        ordering.order_products(graph)
+        inputs, add_tokens = tables.tap(graph, inputs)
+        inputs, adapt = boundary.flatten(graph, inputs)
+        return add_tokens(adapt(compile_plain(graph, inputs)))
 
 
 class _Backend:
@@ -24,16 +39,13 @@ class _Backend:
     def __call__(
         self, graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:
-        if not graphs.has_sparse_work(graph):
-            return inductor.compile_with_passes(graph, inputs, mode, options)  # it may pass messages
-        with with_torch_function():
-            graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
-            sampling.sample_products(graph)
-            inputs, add_tokens = tables.tap(graph, inputs)
-            inputs, adapt = boundary.flatten(graph, inputs)
-            if graphs.runs_on_cpu(graph) and not has_compiler():
-                return add_tokens(adapt(inductor.compile_without_kernels(graph, inputs)))
-            return add_tokens(adapt(inductor.compile_with_passes(graph, inputs, mode, options)))
+        def compile_plain(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            if is_sparse_work and graphs.runs_on_cpu(graph) and not has_compiler():
+                return inductor.compile_without_kernels(graph, inputs)
+            return inductor.compile_with_passes(graph, inputs, mode, options)
+
+        is_sparse_work = graphs.has_sparse_work(graph)
+        return lower(graph, inputs, compile_plain)
 
 
 backend = _Backend()

@@ -18,6 +18,7 @@ from torch import Tensor
 from sparse_dispatch import _stock_optimizers
 from sparse_dispatch._table_gradient import PaddedTerms, Pending, selected, tensor_of
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import current_backward_pass
@@ -105,3 +106,8 @@ def token_for(table: Tensor) -> Tensor:
     with torch.enable_grad():  # the graph may turn it on by itself
         token: Tensor = _Token.apply(table)
     return token
+
+
+@cost_of(deposit)
+def _deposit_cost(result: Any, token: Any, site: int, *terms: Any) -> Cost:
+    return Cost(0, size_of(terms), size_of(terms[:-1]))

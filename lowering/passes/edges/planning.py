@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 import torch
 from torch.fx import Graph, Node
 
+from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.edge_program import AXES
 from sparse_dispatch.lowering.passes.edges import forms, results
 from sparse_dispatch.lowering.passes.edges.expressions import (
@@ -27,9 +28,10 @@ from sparse_dispatch.lowering.torch_internals import storage_of
 
 aten = torch.ops.aten
 
-# With fewer columns, sorting edges that are new in every step costs more than the kernel saves.
-_LEAST_COLUMNS = 4
 _MOST_RESULTS = 4
+_ONLY_FUSED = choices.Choice(
+    "edges", choices.REGROUP, {}, remark="a softmax or a dot product then needs no pass of its own"
+)
 
 
 class _Plan:
@@ -82,6 +84,7 @@ class _Plan:
                 if softmax := softmax_of(self.lifter.expressions, peak, sums, self._independent):
                     self.softmaxes.append(softmax)
                     self._add(softmax.kernel)
+                    choices.tell(_ONLY_FUSED, peak.node.meta.get("stack_trace"))
 
     def _is_costly(self, result: Result) -> bool:
         """Whether it holds a value that only an edge program should compute."""
@@ -91,9 +94,17 @@ class _Plan:
         if result.node.target in results.PRIMITIVES:
             is_more = results.takes_in_work(self.lifter, result, self.scatters[result.node])
             return is_more and (result.layout.width != 1 or self._is_costly(result))
+        if not gathers_rows(result.term) or is_backward(result.node):
+            return False
         columns = math.prod(result.layout)
-        is_enough = not isinstance(columns, int) or columns >= _LEAST_COLUMNS or self._is_costly(result)
-        return is_enough and gathers_rows(result.term) and not is_backward(result.node)
+        if not isinstance(columns, int):
+            choice = choices.Choice("edges", choices.REGROUP, {}, remark="the width may change")
+        elif self._is_costly(result):
+            choice = _ONLY_FUSED
+        else:
+            choice = choices.regrouping(columns, result.acc.itemsize)
+        choices.tell(choice, result.node.meta.get("stack_trace"))
+        return choice.chosen == choices.REGROUP
 
     def _candidate_maps(self) -> dict[Node, Result]:
         exps = self.graph.find_nodes(op="call_function", target=aten.exp.default) if self._powers else []

@@ -9,7 +9,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
-from sparse_dispatch._backend import sampling
+from sparse_dispatch._backend import ordering, sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
@@ -27,6 +27,7 @@ _IN_GRAPH_FUNCTIONS = (
     *CONSTRUCTORS.values(),
     *LOOKUPS.values(),
     *sampling.IN_GRAPH,
+    *ordering.IN_GRAPH,
 )
 
 
@@ -47,9 +48,7 @@ class _Passes(CustomGraphPass):
         return None if None in theirs else (package_digest(), *theirs)
 
 
-def compile_with_passes(
-    graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any
-) -> Compiled:
+def configured(mode: str | None, options: Any) -> Any:
     inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)
 
     def setting(name: str) -> Any:
@@ -62,7 +61,13 @@ def compile_with_passes(
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
     }
-    compiled: Compiled = inductor(graph, inputs)
+    return inductor
+
+
+def compile_with_passes(
+    graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any
+) -> Compiled:
+    compiled: Compiled = configured(mode, options)(graph, inputs)
     return compiled
 
 
