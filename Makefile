@@ -4,12 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-opinfo test-sanitize test-gpu lint bench bench-gpu
+.PHONY: demo test test-all test-opinfo test-sanitize test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/lightgcn.py
 
 test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --quick
+
+test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 test-opinfo: $(VENV)/.test

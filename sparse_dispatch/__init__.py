@@ -14,7 +14,6 @@ from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._scipy import to_scipy
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch._wrap import unwrap, wrap
-from sparse_dispatch.lowering.cost import flop_counter as _flop_counter
 
 __all__ = [
     "FallbackError",
@@ -31,8 +30,6 @@ __all__ = [
     "unwrap",
     "wrap",
 ]
-
-_flop_counter.install()
 
 if TYPE_CHECKING:
     from sparse_dispatch import distributed

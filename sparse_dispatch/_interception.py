@@ -1,4 +1,4 @@
-"""Reaches the parts of torch that do not ask a tensor subclass: `torch.func`, `torch.masked` and DDP."""
+"""Reaches the parts of torch that do not ask a tensor subclass, such as `torch.func` and DDP."""
 
 import functools
 from typing import Any
@@ -9,6 +9,7 @@ from sparse_dispatch import _transforms
 from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._rules.masked import REDUCTIONS
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.cost import flop_counter
 from sparse_dispatch.lowering.torch_internals import intercept_in_place, intercept_transforms
 
 
@@ -25,6 +26,7 @@ def install() -> None:
     intercept_transforms(grad=_transforms.grad, vjp=_transforms.vjp, vmap=_transforms.vmap)
     for name in REDUCTIONS:
         intercept_in_place(getattr(torch.masked, name), _masked)
+    flop_counter.install()
     from sparse_dispatch.distributed import _engines  # which is built on the rest of the package
 
     _engines.install()

@@ -7,6 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+import quick
+
+# Inductor would start a process for each instruction set, to try it out.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -53,8 +57,16 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="insist on a CUDA device, but on no optional package")
+    parser.addoption("--quick", action="store_true", help="run only some cases of the costly tests")
     parser.addoption("--every-sample", action="store_true", help="run all of OpInfo, not a seeded sample")
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to check against SciPy")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        left_out = quick.left_out(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

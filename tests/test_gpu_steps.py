@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from gpu_models import GAT, GCN, NODES, WIDTH, Tables, adjacency, gat_inputs, gcn_inputs, table_inputs
-from gpu_path import captured, launches, never_waiting
 from torch import nn
 
 import sparse_dispatch as sd
+from gpu_models import GAT, GCN, NODES, WIDTH, Tables, adjacency, gat_inputs, gcn_inputs, table_inputs
+from gpu_path import captured, launches, never_waiting
 from sparse_dispatch.lowering.kernels import groupings, streams
 from support import close, dense64, dense_twin, message_of, same_gradients, sparse
 

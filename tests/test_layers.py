@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from gpu_path import never_waiting
 from torch import func
 
 import sparse_dispatch as sd
+from gpu_path import never_waiting
 from sparse_dispatch.lowering.primitives import block_linear, sampled_blocks
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from support import (

@@ -111,7 +111,7 @@ def test_importing_changes_nothing_and_loads_nothing_heavy():
             owners += [torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.nn.parallel.DistributedDataParallel]
             members = {(repr(o), k): (id(v), getattr(v, "__code__", None) if type(v) is type(state) else None) for o in owners for k, v in vars(o).items()}
             hooks = sys.modules["torch.optim.optimizer"]
-            return members, len(hooks._global_optimizer_pre_hooks), len(torch.nn.modules.module._global_module_registration_hooks), list(warnings.filters), torch.get_num_threads(), torch.get_rng_state().tolist()
+            return members, len(hooks._global_optimizer_pre_hooks), len(torch.nn.modules.module._global_module_registration_hooks), list(warnings.filters), list(sys.meta_path), torch.get_num_threads(), torch.get_rng_state().tolist()
 
         watched = {name for name in sys.modules if name.startswith("torch") and name.count(".") < 3} - {"torch.ops", "torch.classes"}
         watched.remove("torch._weights_only_unpickler")  # told of the function that loads a saved tensor
@@ -123,6 +123,17 @@ def test_importing_changes_nothing_and_loads_nothing_heavy():
         print([name for name in heavy if name in set(sys.modules) - loaded])
     """
     assert run_python(script) == "[] True\n[]\n"
+
+
+def test_a_flop_counter_from_before_the_first_wrap_counts():
+    script = """
+        import torch, sparse_dispatch as sd
+        from torch.utils.flop_counter import FlopCounterMode
+        with FlopCounterMode(display=False) as counter:
+            sd.wrap(torch.eye(5).to_sparse_csr()) @ torch.ones(5, 8)
+        print(counter.get_total_flops())
+    """
+    assert run_python(script) == f"{2 * 5 * 8}\n"
 
 
 def sources():

@@ -3,17 +3,14 @@
 Importing it here would import Triton, which is slow, and which reads its settings only once.
 """
 
-import importlib.util
-import sys
+import gc
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from sparse_dispatch.lowering.after_import import after_import
 from sparse_dispatch.lowering.cost.formula import FORMULAS, Cost, streaming
 from sparse_dispatch.lowering.torch_internals import outside_every_mode
-
-_NAME = "torch.utils.flop_counter"
 
 
 def _counting(formula: Callable[..., Cost]) -> Callable[..., Any]:
@@ -25,40 +22,14 @@ def _counting(formula: Callable[..., Cost]) -> Callable[..., Any]:
 
 
 def _register(module: ModuleType) -> None:
-    for operator, formula in FORMULAS.items():
-        if formula.__wrapped__ is not streaming:  # type: ignore[attr-defined]
-            module.flop_registry.setdefault(operator.overloadpacket, _counting(formula))
-
-
-class _AfterImport:
-    """A finder that finds nothing by itself, and leaves once the module is loaded."""
-
-    def __init__(self) -> None:
-        self._is_asking = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != _NAME or self._is_asking:
-            return None
-        self._is_asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _register(module)
-                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
+    # A counter copies the table when it is made, which may be just before the first tensor is wrapped.
+    counters = [x for x in gc.get_referrers(module.FlopCounterMode) if type(x) is module.FlopCounterMode]
+    for owner in (module, *counters):
+        for operator, formula in FORMULAS.items():
+            if formula.__wrapped__ is not streaming:  # type: ignore[attr-defined]
+                owner.flop_registry.setdefault(operator.overloadpacket, _counting(formula))
 
 
 def install() -> None:
     """Once every operator is defined."""
-    if module := sys.modules.get(_NAME):
-        _register(module)
-    else:
-        sys.meta_path.insert(0, _AfterImport())
+    after_import("torch.utils.flop_counter", _register)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from sparse_dispatch._backend.dynamo import graphs
-from sparse_dispatch._backend.sampling import _example, _is_dense, _is_pure, _name_of
+from sparse_dispatch._backend.dynamo.graphs import example_of, is_dense, is_pure, name_of
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.cost.formula import Cost
@@ -106,9 +106,9 @@ class _Chain(NamedTuple):
 def _factors(node: Any) -> tuple[Any, ...] | None:
     if not isinstance(node, Node) or node.kwargs:
         return None
-    if _name_of(node) == "linear" and len(node.args) in (2, 3):
+    if name_of(node) == "linear" and len(node.args) in (2, 3):
         return node.args[0], node.args[1], True, (*node.args, None)[2]
-    return (*node.args, False, None) if _name_of(node) in _PRODUCTS and len(node.args) == 2 else None
+    return (*node.args, False, None) if name_of(node) in _PRODUCTS and len(node.args) == 2 else None
 
 
 def _chain_ending_in(node: Node) -> _Chain | None:
@@ -127,21 +127,21 @@ def _can_reorder(node: Node, chain: _Chain) -> bool:
     a, dense = graphs.sparse_example(chain.a), [chain.x, chain.w, chain.inner, node]
     if a is None or a.dim() != 2 or a._stored.dim() != 1 or a._pattern.block is not None:
         return False
-    if not all(_is_dense(n) and _example(n).dim() == 2 and _example(n).dtype == a.dtype for n in dense):
+    if not all(is_dense(n) and example_of(n).dim() == 2 and example_of(n).dtype == a.dtype for n in dense):
         return False
     between = [n for n in node.graph.nodes if chain.inner < n < node]
-    has_plain_bias = chain.bias is None or _is_dense(chain.bias)
+    has_plain_bias = chain.bias is None or is_dense(chain.bias)
     return (
-        a.dtype in _DTYPES and has_plain_bias and len(chain.inner.users) == 1 and all(map(_is_pure, between))
+        a.dtype in _DTYPES and has_plain_bias and len(chain.inner.users) == 1 and all(map(is_pure, between))
     )
 
 
 def _choice(node: Node, chain: _Chain) -> choices.Choice:
-    a, x, w = map(_example, (chain.a, chain.x, chain.w))
-    hints = [hint_of(n) for n in (*a.shape, a._pattern.nnz, x.size(1), _example(node).size(1))]
+    a, x, w = map(example_of, (chain.a, chain.x, chain.w))
+    hints = [hint_of(n) for n in (*a.shape, a._pattern.nnz, x.size(1), example_of(node).size(1))]
     if None in hints:
         return choices.Choice("order", chain.written, {}, remark="a size is not known while compiling")
-    of_a, of_x, of_w = (t.requires_grad and _example(node).requires_grad for t in (a, x, w))
+    of_a, of_x, of_w = (t.requires_grad and example_of(node).requires_grad for t in (a, x, w))
     sizes = Sizes(*hints, x.itemsize)  # type: ignore[arg-type, call-arg]
     return choose_order(chain.written, sizes, (of_a, of_x, of_w), nominal(x.device.type))
 

@@ -16,12 +16,12 @@ from torch.fx.node import map_arg
 
 from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._backend.dynamo import graphs
+from sparse_dispatch._backend.dynamo.graphs import example_of, is_dense, is_pure, name_of
 from sparse_dispatch._checks import same_shape
 from sparse_dispatch._entries import sample, without_repeats
 from sparse_dispatch._rules.products import operands_of
 from sparse_dispatch._rules.sampled_products import dots_at
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argument
 
 _PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm")
 _MASKINGS = ("mul", "multiply", "sparse_mask")
@@ -57,55 +57,27 @@ def scaled(like: SparseTensor, factors: Tensor) -> SparseTensor:
 IN_GRAPH = (masked, product_at, at, scaled)
 
 
-def _name_of(node: Node) -> str:
-    if node.op == "call_method":
-        return str(node.target)
-    module = getattr(node.target, "__module__", None) or ""
-    is_known = node.op == "call_function" and module.partition(".")[0] in ("torch", "_operator")
-    return getattr(node.target, "__name__", "") if is_known else ""
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
-def _is_dense(node: Any) -> bool:
-    return isinstance(_example(node), Tensor) and graphs.sparse_example(node) is None
-
-
 def _operands(node: Node) -> tuple[Node, Node] | None:
     """Of a masking: the dense one, and the sparse one of the same shape."""
-    if _name_of(node) in _MASKINGS and len(node.args) == 2 and not node.kwargs:
+    if name_of(node) in _MASKINGS and len(node.args) == 2 and not node.kwargs:
         for dense, sparse in (node.args, node.args[::-1]):
             a = graphs.sparse_example(sparse)
-            if a is not None and _is_dense(dense) and a._stored.dim() == 1 and a.dim() > 1:
-                fits = same_shape(a.shape[-2:], _example(dense).shape[-2:]) and same_shape(
-                    a.shape, _example(node).shape
+            if a is not None and is_dense(dense) and a._stored.dim() == 1 and a.dim() > 1:
+                fits = same_shape(a.shape[-2:], example_of(dense).shape[-2:]) and same_shape(
+                    a.shape, example_of(node).shape
                 )
                 return (dense, sparse) if fits else None  # type: ignore[return-value]
     return None
 
 
 def _is_product(node: Node) -> bool:
-    matrices = [x for x in node.args if _is_dense(x) and _example(x).dim() > 1]
-    return _name_of(node) in _PRODUCTS and len(matrices) == 2 and not node.kwargs
-
-
-def _is_pure(node: Node) -> bool:
-    """Not an operation in place, nor a change of mode, which has no tensor for a result."""
-    if node.op == "call_method" and isinstance(_example(node), Tensor):  # `to` and others may return self
-        return not _name_of(node).endswith("_")
-    results = leaves(_example(node))
-    inputs = [_example(x) for x in node.all_input_nodes]
-    return not writes_to_an_argument(node.target) and all(
-        isinstance(y, Tensor | torch.SymInt | torch.SymBool | int) and not any(y is x for x in inputs)
-        for y in results
-    )
+    matrices = [x for x in node.args if is_dense(x) and example_of(x).dim() > 1]
+    return name_of(node) in _PRODUCTS and len(matrices) == 2 and not node.kwargs
 
 
 def _is_pointwise(node: Node) -> bool:
     sparse = any(graphs.sparse_example(x) is not None for x in node.all_input_nodes)
-    return _name_of(node) in _POINTWISE and _is_dense(node) and not sparse and _is_pure(node)
+    return name_of(node) in _POINTWISE and is_dense(node) and not sparse and is_pure(node)
 
 
 def _only_masked(product: Node) -> list[Node]:
@@ -114,9 +86,9 @@ def _only_masked(product: Node) -> list[Node]:
     while pending := [user for member in found for user in member.users if user > node]:
         following = min(pending)
         while (node := node.next) is not following:
-            if not _is_pure(node):
+            if not is_pure(node):
                 return []
-        if _is_pointwise(node) and same_shape(_example(node).shape[-2:], _example(product).shape[-2:]):
+        if _is_pointwise(node) and same_shape(example_of(node).shape[-2:], example_of(product).shape[-2:]):
             found.append(node)
         elif not _operands(node):
             return []
@@ -134,7 +106,7 @@ def _sample(module: GraphModule, masking: Node, members: set[Node]) -> None:
     @functools.cache
     def at_entries(node: Node) -> Node:
         if node not in members:
-            return call(at, like, node) if _is_dense(node) and _example(node).dim() else node
+            return call(at, like, node) if is_dense(node) and example_of(node).dim() else node
         if _is_product(node):
             return call(product_at, like, *node.args)
         arguments: Any = map_arg((node.args, node.kwargs), at_entries)
@@ -143,7 +115,7 @@ def _sample(module: GraphModule, masking: Node, members: set[Node]) -> None:
         return copy
 
     with module.graph.inserting_before(masking):
-        like = call(masked, _name_of(masking), sparse, _example(dense).dtype)
+        like = call(masked, name_of(masking), sparse, example_of(dense).dtype)
         result = call(scaled, like, at_entries(dense))
     result.meta = {**masking.meta, "sparse_native": graphs.is_native(masking)}
     masking.replace_all_uses_with(result)

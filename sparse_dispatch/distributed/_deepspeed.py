@@ -1,9 +1,7 @@
 """Makes DeepSpeed's engine leave the sparse gradients of a wrapped or compiled model to us."""
 
 import functools
-import importlib.abc
 import importlib.util
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +15,7 @@ from sparse_dispatch.distributed import _usage
 from sparse_dispatch.distributed._gradients import no_gradient, set_gradient, summed_gradients
 from sparse_dispatch.distributed._shards import sharding_of
 from sparse_dispatch.distributed._torch_internals import replace
-
-_ENGINE_MODULE = "deepspeed.runtime.engine"
+from sparse_dispatch.lowering.after_import import after_import
 
 _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # engines
 
@@ -101,26 +98,6 @@ def _patch(engine_module: Any) -> None:
     replace(kind, "buffered_allreduce_fallback", _reduce)
 
 
-class _PatchOnImport(importlib.abc.MetaPathFinder):
-    """Importing DeepSpeed ourselves would take seconds, in programs that never use it."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _ENGINE_MODULE:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module: Any) -> None:
-            execute(module)
-            _patch(module)
-
-        spec.loader.exec_module = execute_and_patch
-        return spec
-
-
 def install() -> None:
-    if _ENGINE_MODULE in sys.modules:
-        _patch(sys.modules[_ENGINE_MODULE])
-    elif importlib.util.find_spec("deepspeed") is not None:
-        sys.meta_path.insert(0, _PatchOnImport())
+    if importlib.util.find_spec("deepspeed") is not None:
+        after_import("deepspeed.runtime.engine", _patch)

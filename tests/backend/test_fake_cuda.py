@@ -5,7 +5,6 @@ Without a driver torch can neither index nor differentiate a fake CUDA tensor. S
 
 import pytest
 import torch
-from gpu_models import EDGES, GAT, GCN, Tables, gat_inputs, gcn_inputs, table_inputs
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
@@ -14,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import sparse_dispatch as sd
+from gpu_models import EDGES, GAT, GCN, Tables, gat_inputs, gcn_inputs, table_inputs
 from sparse_dispatch.lowering.passes import run_joint_passes, run_post_grad_passes
 
 META, CUDA = torch.device("meta"), torch.device("cuda:0")

@@ -227,7 +227,8 @@ def check_graph_model(parallel, model, first, rank, size):
 @on_ranks(2)
 def test_sparse_parameters_and_buffers(rank, size):
     model, first = from_other_seeds(lambda: Graph("coo"), rank)
-    parallel = DDP(model)  # before anything is wrapped or compiled
+    sd.wrap(torch.eye(2).to_sparse())  # from the first use of the package, DDP takes native tensors too
+    parallel = DDP(model)
     parallel(batches(1)[0])
     check_graph_model(sd.wrap(parallel), model, first, rank, size)
 
@@ -257,7 +258,8 @@ class Deep(nn.Module):
 
 @on_ranks(2)
 def test_compiled_models(rank, size):
-    model, first = from_other_seeds(Graph, rank)  # first, while nothing of ours has run in the process
+    model, first = from_other_seeds(Graph, rank)
+    compiled(model)  # from the first use of the backend, DDP takes native tensors too
     check_graph_model(compiled(DDP(model), fullgraph=False), model, first, rank, size)
 
     orders = [

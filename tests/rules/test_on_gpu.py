@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from gpu_path import never_waiting
 
 import sparse_dispatch as sd
+from gpu_path import never_waiting
 from support import agree, close, dense64, message_of, sparse
 
 CASES = {

@@ -22,7 +22,7 @@ from sparse_dispatch.lowering.passes.edges.expressions import (
 from sparse_dispatch.lowering.passes.edges.forms import Scatter, is_backward, value_of
 from sparse_dispatch.lowering.passes.edges.lifting import Lifter
 from sparse_dispatch.lowering.passes.edges.softmax import Softmax, from_output, softmax_of
-from sparse_dispatch.lowering.passes.pointwise import operation_of
+from sparse_dispatch.lowering.passes.pointwise import compares
 from sparse_dispatch.lowering.primitives import sampled_dot
 from sparse_dispatch.lowering.torch_internals import storage_of
 
@@ -170,16 +170,18 @@ class _Plan:
         found = {x for result in planned if not is_backward(result.node) for x in result.covered & forward}
         for node in self.live:
             if (reduction := forms.reduction_of(node)) and reduction[0] in ("max", "min"):
-                # Backward finds the winner by ==, so both must compute the terms alike.
-                source = forms.unreshaped(reduction[1])
-                tests = _tests_for_equality(source)
-                if tests and (
-                    node not in self.kernels
-                    or any(test in self.live for test in tests)
-                    or dots_of(self.kernels[node][0].term)
-                ):
-                    found.add(source)
+                found |= self._compared_terms(node, forms.unreshaped(reduction[1]))
         return found
+
+    def _compared_terms(self, extreme: Node, source: Node) -> set[Node]:
+        """The winner is found by ==, in backward or by the user, so no term may be computed in two ways."""
+        result = next((r for r in self.kernels.get(extreme, ()) if r.node is extreme), None)
+        if result is None or (_is_compared(source) and dots_of(result.term)):  # a GPU's sums vary by tile
+            return {source}
+        parts = (
+            {source} if result.kind == "peak" else self.lifter.lift(source, result.layout, result.acc).nodes
+        )
+        return self.live & parts
 
     def merged(self) -> list[Kernel]:
         """Results over the same entries that read or compute something alike take one pass."""
@@ -198,10 +200,9 @@ class _Plan:
         return kernels
 
 
-def _tests_for_equality(node: Node) -> list[Node]:
+def _is_compared(node: Node) -> bool:
     views = [user for user in node.users if forms.is_tensor(user) and forms.reshaped_from(user)]
-    tests = [user for user in node.users if operation_of(user) is aten.eq and is_backward(user)]
-    return tests + [test for view in views for test in _tests_for_equality(view)]
+    return any(map(compares, node.users)) or any(map(_is_compared, views))
 
 
 def _can_share(first: Kernel, second: Kernel) -> bool:

@@ -1,6 +1,7 @@
 """Reading and editing the graphs that Dynamo makes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch._fallback import Fallback
 from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import leaves
+from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argument
 
 _MAKERS = (sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
@@ -20,6 +21,34 @@ _MAKERS = (sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
 def sparse_example(node: object) -> SparseTensor | None:
     example = node.meta.get("example_value") if isinstance(node, Node) else None
     return example if isinstance(example, SparseTensor) else None
+
+
+def name_of(node: Node) -> str:
+    if node.op == "call_method":
+        return str(node.target)
+    module = getattr(node.target, "__module__", None) or ""
+    is_known = node.op == "call_function" and module.partition(".")[0] in ("torch", "_operator")
+    return getattr(node.target, "__name__", "") if is_known else ""
+
+
+def example_of(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def is_dense(node: Any) -> bool:
+    return isinstance(example_of(node), Tensor) and sparse_example(node) is None
+
+
+def is_pure(node: Node) -> bool:
+    """Not an operation in place, nor a change of mode, which has no tensor for a result."""
+    if node.op == "call_method" and isinstance(example_of(node), Tensor):  # `to` and others may return self
+        return not name_of(node).endswith("_")
+    results = leaves(example_of(node))
+    inputs = [example_of(x) for x in node.all_input_nodes]
+    return not writes_to_an_argument(node.target) and all(
+        isinstance(y, Tensor | torch.SymInt | torch.SymBool | int) and not any(y is x for x in inputs)
+        for y in results
+    )
 
 
 def is_sparse_work(node: Node) -> bool:

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 import torch
-from gpu_path import captured, never_waiting
 
+from gpu_path import captured, never_waiting
 from sparse_dispatch.lowering.axis import axis_of
 from sparse_dispatch.lowering.hints import Hints
 from sparse_dispatch.lowering.kernels import groupings, streams

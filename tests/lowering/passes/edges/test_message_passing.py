@@ -95,6 +95,15 @@ def test_a_maximum_finds_its_winner_again(lowered, dtype):
     assert (grad.sum(0) > 0.29 * len(DST.unique())).all() and (grad.sum(0) < 1.31 * len(DST.unique())).all()
 
 
+def test_a_maximum_that_the_program_compares_with_its_terms(fresh_compiler):
+    def function(x, w):
+        scores = (w[SRC] * 1.1 + w[DST]).sigmoid()
+        return scatter(x[SRC]), scores == scatter(scores, "amax")[DST]
+
+    x, w = torch.randn(NODES, 8), torch.randn(NODES, 8)
+    assert torch.equal(compiled(function)(x, w)[1], function(x, w.double())[1])
+
+
 def test_features_on_edges_and_heads_that_are_joined(lowered):
     def function(x, w, features):
         return scatter(((x[SRC].view(-1, 2, 4) + features) * w).flatten(1).relu())
