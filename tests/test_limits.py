@@ -30,7 +30,19 @@ def test_under_a_memory_cap():
             except (MemoryError, sd.FallbackError) as error:
                 print(error)
     """
-    assert_expected_inline(run_python(script), """""")
+    assert_expected_inline(
+        run_python(script),
+        """\
+broadcast: the 1,000,000,000 entries of shape (1000000, 1000) would take 18.6 GiB, but there are only 4.0 GiB on cpu
+broadcast: the 1,000,000,000 entries of shape (1000, 1000000, 1) would take 18.6 GiB, but there are only 4.0 GiB on cpu
+matmul: the product's 1,000,000,000,000 or more entries would take 11,175.9 GiB, but there are only 4.0 GiB on cpu
+matching two patterns: the 1,000,000,000,000 pairs of entries would take 14,901.2 GiB, but there are only 4.0 GiB on cpu
+index: the 1,000,000,000 chosen entries would take 11.2 GiB, but there are only 4.0 GiB on cpu
+to_dense: a dense tensor of shape (50000, 50000) would take 9.3 GiB, but there are only 4.0 GiB on cpu
+to_dense: a dense tensor of shape (50000, 50000) would take 9.3 GiB, but there are only 4.0 GiB on cpu
+cumsum: there is no sparse rule for these arguments, and a dense copy of shape (50000, 50000) would take 9.3 GiB, above the limit of 2 GiB; call to_dense() yourself if that is what you want
+""",
+    )
 
 
 @pytest.mark.parametrize(

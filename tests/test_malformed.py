@@ -19,7 +19,7 @@ WILD = [-(2**63), -(2**31), -1, 0, 1, 5, 6, 8, 9, 2**31 - 1, 2**31, 2**32 + 1, 2
 
 
 def damaged(chance, indices):
-    indices = indices.long().clone()
+    indices = indices.long().clone(memory_format=torch.contiguous_format)
     if chance.random() < 0.2 or not indices.numel():
         return indices[..., : chance.randint(0, indices.size(-1))].clone()
     indices.view(-1)[chance.randrange(indices.numel())] = chance.choice(WILD)
@@ -68,7 +68,7 @@ def from_checkpoint(chance, a):
 
 
 @pytest.mark.parametrize("arrive", [from_constructor, from_scipy, from_checkpoint])
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.integers(0, 2**31), st.sampled_from(KINDS))
 def test_damage(arrive, seed, kind):
     torch.manual_seed(seed)

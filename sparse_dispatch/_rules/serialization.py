@@ -4,6 +4,7 @@ Saved files name `_load` by its path and give it a format version, so both must 
 Format 1 is the dict that `reduce` makes: plain tensors and numbers, which mean what they do in `Pattern`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,22 @@ from sparse_dispatch.lowering.errors import PatternError
 FORMAT_VERSION = 1
 
 
+def _check_structure(
+    layout: str, shape: Sequence[int], indices: Sequence[Tensor], block: Block | None
+) -> None:
+    """What a Pattern takes for granted, but a damaged file may not keep to."""
+    if layout == "coo":
+        count = indices[0].size(0) if len(indices) == 1 and indices[0].dim() == 2 else len(indices)
+        fits = count == len(shape) and len(indices) > 0
+    else:
+        fits = layout in NAMES.values() and len(shape) >= 2 and [x.dim() for x in indices] == [1, 1]
+    if not fits or min(shape, default=0) < 0:
+        raise PatternError(f"load: the indices do not fit a {layout} tensor of shape {tuple(shape)}")
+    tiles = block and all(side > 0 and n % side == 0 for n, side in zip(shape[-2:], block[:2], strict=False))
+    if not (tiles if layout in ("bsr", "bsc") else block is None):
+        raise PatternError(f"load: the blocks {block} do not fit a {layout} tensor of shape {tuple(shape)}")
+
+
 def _load(version: int, saved: Any) -> Tensor:
     if version != FORMAT_VERSION:
         raise ValueError(
@@ -28,6 +45,7 @@ def _load(version: int, saved: Any) -> Tensor:
     from sparse_dispatch._wrap import wrap  # which imports the rules
 
     block, values = saved["block"] and Block(*saved["block"]), saved["values"]
+    _check_structure(saved["layout"], saved["shape"], saved["indices"], block)
     pattern = Pattern.from_parts(
         saved["layout"], saved["shape"], saved["indices"], saved["coalesced"], block
     ).checked()
