@@ -3,7 +3,86 @@
 from collections import defaultdict
 
 # How many cases of each test, spread evenly over its parameters.
-CASES = {}
+CASES = {
+    "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
+    "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},
+    "broadcasting": {
+        "a_graph_never_makes_the_copies": 0,
+        "a_broadcast_that_was_written_to_is_read_as_it_is": 0,
+    },
+    "build": {
+        "processes_that_start_together_build_each_kernel_once": 0,
+        "an_unusable_cache_folder_is_explained": 0,
+        "other_instruction_sets": 0,
+    },
+    "chains": {"compiled": 0},
+    "compressed": {"batches_and_blocks_in_a_graph": 0, "dense_to_blocks_in_a_graph": 0},
+    "constructors": {
+        "constructors": 1,
+        "to_sparse": 1,
+        "degree_normalisation_and_edge_dropout": 0,
+        "an_inferred_size_and_literal_indices": 0,
+    },
+    "ddp": {"parameters_that_some_ranks_do_not_use": 0, "other_orders_and_options": 0},
+    "edge_program": {"skewed_and_empty_rows": 8, "dtypes_and_an_epilogue": 4},
+    "functional": {
+        "a_tied_table_with_padding": 1,
+        "a_table_used_several_times": 0,
+        "two_dimensional_ids_and_the_last_offset": 0,
+        "a_table_tied_to_an_output_layer": 1,
+        "checkpointing": 0,
+        "per_sample_weights": 1,
+        "bags": 4,
+        "autocast": 0,
+        "changing_batch_sizes_with_a_gradient_in_place": 0,
+        "nothing_as_large_as_the_table_is_allocated": 1,
+        "no_ids_and_a_single_id": 0,
+        "a_computed_table_is_a_fallback": 0,
+        "embedding": 2,
+        "a_hot_row": 3,
+    },
+    "fuse_epilogues": {"activations_leave_no_pointwise_node": 1, "near_misses": 2},
+    "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1},
+    "huge": {"a_million_squared": 30},
+    "indexing": {"compiled": 0},
+    "inputs": {
+        "native_arguments": 2,
+        "sparse_results_are_native_unless_an_input_was_wrapped": 1,
+        "two_inputs_or_one_twice": 0,
+        "wrapped_arguments": 1,
+        "the_graph_follows_whether_its_input_is_coalesced": 0,
+        "checkpointing": 0,
+        "code_that_asks_about_the_tensor": 0,
+    },
+    "joining": {"compiled": 0},
+    "kernels": {"update_rows": 11, "dtypes_on_skewed_rows": 6, "widths": 9, "segment_argmax": 7},
+    "layers": {"a_weight_that_is_pruned_inside_the_graph": 0, "compiled": 1, "dtypes": 2},
+    "masking": {"masked_reductions_compile": 0},
+    "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
+    "on_gpu": {"against_dense": 12},
+    "opinfo": {"against_dense": 30},
+    "optimizers": {
+        "against_the_twin": 5,
+        "stochastic_rounding_keeps_small_steps": 1,
+        "half_precision_keeps_float32_state": 2,
+    },
+    "pattern_kernels": {"large_matrices_against_scipy": 2},
+    "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
+    "products": {"spelling": 40, "dtypes": 7},
+    "pyg": {"layers": 5},
+    "random_programs": {"against_eager": 3},
+    "recompiles": {
+        "changing_shapes": 1,
+        "changing_nnz": 2,
+        "a_second_process_hits_the_cache_and_needs_no_import": 0,
+    },
+    "sampled_products": {"compiled": 0},
+    "sparse_attention": {
+        "scatter_softmax_and_its_near_misses": 3,
+        "a_masked_product_is_never_formed": 2,
+        "forward_is_one_kernel": 1,
+    },
+}
 
 
 def left_out(items):

@@ -20,7 +20,7 @@ with gradients, and in its in-place and `out=` forms wherever the result is spar
 or hybrid. [Sparse tensors](tensors.md) says which results are sparse.
 
 `make test-opinfo` checks each mark against dense tensors, on PyTorch's OpInfo samples. For `sparse.*`, the
-accessors and the conversions, which have none, a mark says that a call runs.
+accessors, the conversions and attention under a sparse mask, which have none, a mark says that a call runs.
 
 Half is float16 and bfloat16. Integer, bool and complex values run on a slower path in plain torch.
 """
@@ -41,6 +41,10 @@ CALLS = {
     "sparse_sampled_addmm": (
         "sparse.sampled_addmm",
         lambda a: torch.sparse.sampled_addmm(a, vector(a), vector(a).t()),
+    ),
+    "scaled_dot_product_attention": (
+        "F.scaled_dot_product_attention",
+        lambda a: torch.nn.functional.scaled_dot_product_attention(*[vector(a)] * 3, a != 0),
     ),
     "sparse_mask": ("sparse_mask", lambda a: a.to_dense().sparse_mask(a)),
     "to_sparse_bsr": ("to_sparse_bsr", lambda a: a.to_sparse_bsr(2)),
