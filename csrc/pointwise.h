@@ -40,31 +40,37 @@ SD_UNARY(to_float32, round_to<float>(a))
 SD_UNARY(to_float16, round_to<Half>(a))
 SD_UNARY(to_bfloat16, round_to<BFloat16>(a))
 
-// Full vectors go to SLEEF, as in ATen; narrower ones go to libm, lane by lane. Its header is slow to parse.
+// By SLEEF, as in ATen, whose header is slow to parse. A narrow vector is padded, because a value must have the
+// same bits in a kernel of any width; see Note [Edge programs].
 #define SD_SLEEF_OVERLOAD(name, T, N, symbol)                                              \
   extern "C" Vec<T, N> symbol(Vec<T, N>) __attribute__((const, visibility("default")));    \
-  SD_INLINE Vec<T, N> name(Vec<T, N> a) { return symbol(a); }
+  template <class V, std::enable_if_t<sizeof(V{}[0]) == sizeof(T), int> = 0>               \
+  SD_INLINE V name(V a) {                                                                  \
+    Vec<T, N> full{};                                                                      \
+    static_assert(sizeof a <= sizeof full);                                                \
+    std::memcpy(&full, &a, sizeof a);                                                      \
+    full = symbol(full);                                                                   \
+    std::memcpy(&a, &full, sizeof a);                                                      \
+    return a;                                                                              \
+  }
 
 #if defined(SD_SLEEF) && defined(__AVX512F__)
-#define SD_SLEEF_OVERLOADS(name, ulp)                                                      \
+#define SD_MATH(name, ulp)                                                                 \
   SD_SLEEF_OVERLOAD(name, float, 16, Sleef_##name##f16_##ulp)                              \
   SD_SLEEF_OVERLOAD(name, double, 8, Sleef_##name##d8_##ulp)
 #elif defined(SD_SLEEF) && defined(__AVX2__)
-#define SD_SLEEF_OVERLOADS(name, ulp)                                                      \
+#define SD_MATH(name, ulp)                                                                 \
   SD_SLEEF_OVERLOAD(name, float, 8, Sleef_##name##f8_##ulp)                                \
   SD_SLEEF_OVERLOAD(name, double, 4, Sleef_##name##d4_##ulp)
 #else
-#define SD_SLEEF_OVERLOADS(name, ulp)
-#endif
-
 #define SD_MATH(name, ulp)                                                                 \
   template <class V>                                                                       \
   SD_INLINE V name(V a) {                                                                  \
     for (unsigned i = 0; i < sizeof(V) / sizeof(a[0]); ++i)                                \
       a[i] = sizeof(a[0]) == 4 ? __builtin_##name##f(a[i]) : __builtin_##name(a[i]);       \
     return a;                                                                              \
-  }                                                                                        \
-  SD_SLEEF_OVERLOADS(name, ulp)
+  }
+#endif
 
 namespace library {
 SD_MATH(exp, u10)

@@ -145,3 +145,14 @@ def test_bad_input():
     assert "cannot read 'system(x0[j])'" in message_of(
         ValueError, run_program, "return system(x0[j])", *arguments
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_value_has_the_same_bits_in_vectors_of_any_width(dtype):
+    """Backward finds a maximum's winner by computing the terms again, perhaps with heads."""
+    steps = (
+        "t0 = tanh(x0[e,h]); t1 = exp(t0); t2 = mul(t1, t0); t3 = add(t2, t1); t4 = erf(t3); t5 = sigmoid(t4)"
+    )
+    x, axes = torch.randn(500, 16, dtype=dtype), [(torch.arange(500), IDS, 500)]
+    wide, narrow = (run_program(f"{steps}; return max(t5, 0.0)", axes, 500, h, [x], [dtype]) for h in (1, 8))
+    assert torch.equal(*wide, *narrow)
