@@ -103,9 +103,9 @@ class Axis:
         """compute(), remembered for as long as both axes live."""
         results = self._derived.get(other)
         if results is None:
-            results = self._derived[other] = {}
+            results = self._derived.setdefault(other, {})
         if key not in results:
-            results[key] = compute()
+            results.setdefault(key, compute())  # another thread may be using its own by now
         result: T = results[key]
         return result
 

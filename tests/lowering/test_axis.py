@@ -7,6 +7,7 @@ import torch
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering import axis
+from sparse_dispatch.lowering.axis import Axis
 from support import agree, close, dense64, message_of, sparse
 
 WRITES = {
@@ -55,3 +56,9 @@ def test_threads_share_the_cache():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: agree(torch.mm, a, x), range(16)))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_what_another_thread_derived_meanwhile_is_kept():
+    """A kernel may be reading it."""
+    axis, theirs = Axis(None, 2, 2, torch.device("cpu")), object()
+    assert axis.derive("key", axis, lambda: [axis.derive("key", axis, lambda: theirs)]) is theirs

@@ -36,13 +36,13 @@ def _kernel(
     return build("segment_reduce", config, fields=11 + 2 * len(operands) + len(outputs))
 
 
-def _prepared(row: Axis, col: Axis, *kinds: Any) -> tuple[Kernel | None, tuple[int, ...], bool]:
-    """The kernel, the addresses of its indices, which the axes keep alive, and whether a row is long."""
+def _prepared(row: Axis, col: Axis, *kinds: Any) -> tuple[Kernel | None, tuple[int, ...], bool, object]:
+    """The kernel, the addresses of its indices, whether a row is long, and what keeps those indices alive."""
     weight, x, acc, width, *fused = kinds
     offsets, order = row.grouping
     indices = (offsets, row.grouped_ids(col), None if weight is None else order)
     kernel = _kernel((*map(dtype_of, indices), weight, x), acc, tile_for(width, acc), *fused)
-    return kernel, tuple(map(address_of, indices)), row.longest_group >= BLOCK
+    return kernel, tuple(map(address_of, indices)), row.longest_group >= BLOCK, indices
 
 
 def segment_reduce(
@@ -59,7 +59,7 @@ def segment_reduce(
     x = x.contiguous() if width == 1 else x
     fused = tuple([Operand(t.dtype, t.stride(1) == 1) for t in operands]), tuple([t.dtype for t in outputs])
     kinds = (dtype_of(weights), x.dtype, acc, width, epilogue, *fused)
-    kernel, indices, has_long_rows = row.derive(kinds, col, lambda: _prepared(row, col, *kinds))
+    kernel, indices, has_long_rows, _ = row.derive(kinds, col, lambda: _prepared(row, col, *kinds))
     if kernel is None:
         return reference.segment_reduce(row, col, weights, x, acc, epilogue, operands, outputs)
     partials = x.new_empty((row.nnz // BLOCK, width), dtype=acc) if has_long_rows else None

@@ -218,10 +218,11 @@ def test_the_flop_counter(a):
 def test_the_flop_counter_may_be_imported_later():
     program = (
         "import sys, torch, sparse_dispatch\n"
+        "sparse_dispatch.wrap(torch.eye(2).to_sparse())\n"
         "assert not {'sympy', 'triton', 'matplotlib', 'torch.utils.flop_counter'} & set(sys.modules)\n"
         "from torch.utils.flop_counter import flop_registry\n"
         "assert torch.ops.sparse_dispatch.segment_reduce in flop_registry\n"
-        "assert not any('sparse_dispatch' in type(finder).__module__ for finder in sys.meta_path)"
+        "assert not any('flop_counter' in getattr(finder, '_name', '') for finder in sys.meta_path)"
     )
     run_python(program)
 
