@@ -74,6 +74,11 @@ def _on_wrapper(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
 
 def _fall_back(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`func` on other tensors, provided that it changes none of ours."""
+    if name.startswith("torch._ops.c10d."):  # it would write its result into the dense copy
+        raise NotImplementedError(
+            f"{name.split('.')[3]}: this collective cannot take a SparseTensor on torch {torch.__version__}; "
+            "use those of sparse_dispatch.distributed"
+        )
     mutates = (name.endswith("_") and not name.endswith("__")) or name in _OTHER_MUTATORS
     targets = [kwargs.get("out"), args[0] if args and (mutates or kwargs.get("inplace")) else None]
     if not args and mutates:  # as the functions of nn.init call us

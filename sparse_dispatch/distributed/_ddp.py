@@ -168,10 +168,11 @@ def _copy_buffers(stock: Any, ddp: Any, tensors: Sequence[Tensor], size: int, so
         stock(ddp, dense, size, source)
     if not sparse:
         return
-    state, versions = _state_of(ddp), {x: version_of(x) for x in sparse}  # DDP puts these back afterwards
+    state, versions = _state_of(ddp), {x: version_of(x) for x in sparse}
     changed = _on_any_rank([state.sent.get(x) != (versions[x], _values_version(x)) for x in sparse], ddp)
-    for x in itertools.compress(sparse, changed):
-        broadcast(x, group=ddp.process_group, group_src=source)
+    with internals.keeping_versions(sparse):
+        for x in itertools.compress(sparse, changed):
+            broadcast(x, group=ddp.process_group, group_src=source)
     state.sent = {x: (versions[x], _values_version(x)) for x in sparse}
 
 

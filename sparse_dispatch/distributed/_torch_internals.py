@@ -62,6 +62,11 @@ def has_views(x: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `x` and `storage`
 
 
+def keeping_versions(tensors: Sequence[Tensor]) -> Any:
+    """Writes in this context do not count. DDP does so for its buffers itself, but not on torch 2.11."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -154,7 +154,12 @@ def test_conventions_of_torch_distributed(rank, size):
 
 @on_ranks(2, 3)
 def test_all_gather_and_broadcast(rank, size):
-    for kind, (module, wrap) in itertools.product(KINDS, [(dist, sd.wrap), (sd.distributed, lambda x: x)]):
+    stock = dist
+    if torch.__version__ < "2.12":  # where only all_reduce asks a subclass
+        stock = sd.distributed
+        with pytest.raises(NotImplementedError, match=r"broadcast_: .* use those of sparse_dispatch"):
+            dist.broadcast(sd.wrap(torch.eye(2).to_sparse()), 0)
+    for kind, (module, wrap) in itertools.product(KINDS, [(stock, sd.wrap), (sd.distributed, lambda x: x)]):
         terms = each_ranks(size, kind, torch.float16)
         gathered = [wrap(x) for x in each_ranks(size, kind, torch.float16)]
         module.all_gather(gathered, wrap(terms[rank]))

@@ -115,7 +115,7 @@ def train_beside(parallel, model, twin, rank, size, ours=sd.optim.Adagrad, their
 def test_training_matches_one_process(rank, size):
     cases = [
         (Model, {}, sd.optim.Adagrad, torch.optim.Adagrad),
-        (Model, {"gradient_as_bucket_view": True, "bucket_cap_mb": 0}, torch.optim.SGD, torch.optim.SGD),
+        (Model, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-6}, torch.optim.SGD, torch.optim.SGD),
         (Tied, {}, torch.optim.Adam, torch.optim.Adam),
         (OnlyTable, {}, sd.optim.SGD, torch.optim.SGD),
     ]
@@ -180,7 +180,7 @@ def test_parameters_that_some_ranks_do_not_use(rank, size):
         model = make()
         twin, parallel = (
             dense_twin(model),
-            DDP(sd.wrap(model), find_unused_parameters=searches, bucket_cap_mb=0),
+            DDP(sd.wrap(model), find_unused_parameters=searches, bucket_cap_mb=1e-6),
         )
         with mock.patch.object(_buckets, "second_gloo_group", second_group or (lambda *_: None)):
             for _ in range(3):

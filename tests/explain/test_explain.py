@@ -110,6 +110,7 @@ Graph breaks: none""",
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its Inductor decomposes sigmoid")
 def test_embeddings(example):
     model = example("dlrm").DLRM([600, 90_000])
     ids = torch.stack([torch.arange(1024) % 500, torch.arange(1024) % 900 * 7], 1)
@@ -349,6 +350,7 @@ def test_bad_calls():
 
 
 def test_pictures():
+    pytest.importorskip("matplotlib")
     from matplotlib.figure import Figure
 
     a = sparse(6, 8, kind="messy_coo")

@@ -81,6 +81,7 @@ return (getitem,)""",
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its Inductor removes such a pair of casts")
 def test_a_cast_in_the_middle_still_rounds(graphs):
     x = torch.randn(4, 8)
     result = compiled(lambda x: (A @ x).half().float() * 2)(x)
