@@ -20,13 +20,14 @@ struct ExpandOffsets {
     const int64_t tasks = task_count(offsets[lines] + lines, 1 << 16, threads);
     parallel_for(tasks, threads, [&](int64_t task) {
       const auto [from, to, count, unused] = *this;
-      const int64_t end_line = count * (task + 1) / tasks, limit = from[end_line];
-      for (int64_t line = count * task / tasks; line < end_line; ++line) {
+      const int64_t first = from[count] * task / tasks, limit = from[count] * (task + 1) / tasks;
+      for (int64_t begin = first, line = line_of(from, count, first); begin < limit; ++line) {
         // Whole runs, whose excess the next lines overwrite, so that few branches hang on a line's length.
-        int64_t k = from[line];
-        for (const int64_t end = from[line + 1]; k < end && k + kRun <= limit; k += kRun)
+        const int64_t end = min<int64_t>(from[line + 1], limit);
+        int64_t k = exchange(begin, end);
+        for (; k < end && k + kRun <= limit; k += kRun)
           for (int i = 0; i < kRun; ++i) to[k + i] = line;
-        for (; k < from[line + 1]; ++k) to[k] = line;
+        for (; k < end; ++k) to[k] = line;
       }
     });
   }

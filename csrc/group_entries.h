@@ -1,10 +1,11 @@
 // Sorts entries by position, and finds the distinct positions.
 //
 // One pass shares the entries out into buckets by the top bits of their position. Each bucket is then sorted
-// in the cache. Stage 0 does that and counts, so that the launcher can allocate what stage 1 writes.
+// in the cache. Stage 0 does that and counts, so that the launcher can allocate what stage 1 writes. A crowded
+// bucket, such as that of a very long row, is sorted by all threads and then cut into pieces.
 #pragma once
 
-#include "runtime.h"
+#include "sort_keys.h"
 #include "vec.h"
 
 namespace sd {
@@ -24,11 +25,23 @@ struct GroupEntries {
     int64_t size, shift, mask;
   };
 
+  // A bucket, or a part of one that splits no group.
+  struct Piece {
+    int64_t bucket, start, first_group;
+  };
+
+  struct Words {
+    using Key = uint64_t;
+    using Position = int64_t;
+    static constexpr int kDigitBits = GroupEntries::kDigitBits;
+  };
+
   // In the order in which the launcher packs them.
   Dimension dims[kDims];
   uint64_t *words, *scratch;  // count each; a word is the low bits of a position, then the entry's number
-  int64_t* cursors;  // threads << bucket_bits
-  int64_t *starts, *firsts;  // each bucket's first word and first group, and then the totals
+  int64_t* cursors;  // threads << max(bucket_bits, kDigitBits)
+  int64_t* starts;  // of each bucket
+  Piece* pieces;  // piece_count() + 1; the unused ones and the last hold the totals
   const Value* values;
   Value* sums;
   int64_t *order, *offsets;
@@ -91,23 +104,67 @@ struct GroupEntries {
     if (from != bucket) std::memcpy(bucket, from, size * sizeof *from);
   }
 
-  void sort_and_count(int64_t bucket) const {
-    uint64_t spare[kSmallBucket], *first = words + starts[bucket];
-    const int64_t size = starts[bucket + 1] - starts[bucket], shift = entry_bits;
-    sort_bucket(first, size, size <= kSmallBucket ? spare : scratch + starts[bucket]);
-    int64_t groups = size > 0;
-    for (int64_t i = 1; i < size; ++i) groups += (first[i] ^ first[i - 1]) >> shift != 0;
-    firsts[bucket + 1] = groups;
+  int64_t piece_count() const { return (int64_t(1) << bucket_bits) + kTasksPerThread * threads; }
+
+  int64_t longest_piece() const { return threads > 1 ? kSmallBucket + count / (kTasksPerThread * threads) : count; }
+
+  bool is_crowded(int64_t bucket) const { return starts[bucket + 1] - starts[bucket] > 2 * longest_piece(); }
+
+  void sort_crowded(int64_t bucket) const {
+    const int64_t size = starts[bucket + 1] - starts[bucket];
+    const int bits = low_bits - sorted_bits, passes = (bits + kDigitBits - 1) / kDigitBits;
+    const SortKeys<Words> sorter{nullptr, nullptr, nullptr, nullptr, cursors, size, 0, 0, threads};
+    uint64_t *first = words + starts[bucket], *from = first, *to = scratch + starts[bucket];
+    for (int pass = 0; pass < passes; ++pass) {
+      const int done = bits * pass / passes;
+      sorter.pass(entry_bits + sorted_bits + done, bits * (pass + 1) / passes - done,
+                  [from](int64_t k) { return from[k]; }, [to](uint64_t word, int64_t at) { to[at] = word; });
+      from = exchange(to, from);
+    }
+    if (from != first) parallel_for(threads, threads, [&](int64_t task) {
+      const int64_t begin = size * task / threads;
+      std::memcpy(first + begin, from + begin, (size * (task + 1) / threads - begin) * sizeof *from);
+    });
   }
 
-  void write(int64_t bucket) const {
+  void cut_pieces() const {
+    Piece* piece = pieces;
+    for (int64_t bucket = 0; bucket < int64_t(1) << bucket_bits; ++bucket) {
+      const int64_t end = starts[bucket + 1];
+      *piece++ = {bucket, starts[bucket], 0};
+      if (!is_crowded(bucket)) continue;
+      sort_crowded(bucket);
+      for (int64_t k = starts[bucket]; (k += longest_piece()) < end; *piece++ = {bucket, k, 0})
+        k = first_false(k, end, [&, last = words[k - 1]](int64_t at) { return (words[at] ^ last) >> entry_bits == 0; });
+    }
+    while (piece <= pieces + piece_count()) *piece++ = {0, count, 0};
+  }
+
+  void sort_and_count(Piece* piece) const {
+    uint64_t spare[kSmallBucket], *first = words + piece->start;
+    const int64_t size = piece[1].start - piece->start, shift = entry_bits;
+    if (!is_crowded(piece->bucket)) sort_bucket(first, size, size <= kSmallBucket ? spare : scratch + piece->start);
+    int64_t groups = size > 0;
+    for (int64_t i = 1; i < size; ++i) groups += (first[i] ^ first[i - 1]) >> shift != 0;
+    piece[1].first_group = groups;
+  }
+
+  void write(const Piece* piece) const {
     const uint64_t entry_mask = (uint64_t(1) << entry_bits) - 1;
-    for (int64_t k = starts[bucket], end = starts[bucket + 1], group = firsts[bucket]; k < end; ++group) {
+    const int64_t bucket = piece->bucket, end = piece[1].start;
+    if (piece->start == end) return;
+    // Other pieces may hold more of its first and its last line, so those two are counted apart.
+    const auto line_at = [&](int64_t k) { return (uint64_t(bucket) << low_bits | words[k] >> entry_bits) >> dims->shift; };
+    const int64_t first_line = line_at(piece->start), last_line = line_at(end - 1);
+    int64_t in_first = 0, in_last = 0;
+    for (int64_t k = piece->start, group = piece->first_group; k < end; ++group) {
       const uint64_t low = words[k] >> entry_bits, key = uint64_t(bucket) << low_bits | low;
       for (int d = 0; d < kDims; ++d) {
         const int64_t id = key >> dims[d].shift & dims[d].mask;
-        if (Config::kCompressed && d == 0) ++dims[d].distinct[id + 1];
-        else dims[d].distinct[group] = id;
+        if (!Config::kCompressed || d > 0) dims[d].distinct[group] = id;
+        else if (id == first_line) ++in_first;
+        else if (id == last_line) ++in_last;
+        else ++dims[d].distinct[id + 1];
       }
       if constexpr (std::is_void_v<Value>) {
         offsets[group] = k;
@@ -121,19 +178,22 @@ struct GroupEntries {
         store(sums + group, Vec<Acc, 1>{Acc(sum)});
       }
     }
+    if constexpr (Config::kCompressed) {
+      __atomic_fetch_add(dims->distinct + first_line + 1, in_first, __ATOMIC_RELAXED);
+      __atomic_fetch_add(dims->distinct + last_line + 1, in_last, __ATOMIC_RELAXED);
+    }
   }
 
   // False if an index is out of range.
   bool run() const {
-    const int64_t buckets = int64_t(1) << bucket_bits;
     if (stage == 0) {
       if (!share_out()) return false;
-      parallel_for(buckets, threads, [this](int64_t bucket) { sort_and_count(bucket); });
-      firsts[0] = 0;
-      for (int64_t bucket = 0; bucket < buckets; ++bucket) firsts[bucket + 1] += firsts[bucket];
+      cut_pieces();
+      parallel_for(piece_count(), count > kSmallBucket ? threads : 1, [this](int64_t i) { sort_and_count(pieces + i); });
+      for (int64_t i = 0; i < piece_count(); ++i) pieces[i + 1].first_group += pieces[i].first_group;
       return true;
     }
-    const int64_t groups = firsts[buckets], tasks = min(buckets, 4 * threads);
+    const int64_t groups = pieces[piece_count()].first_group, tasks = min(1 + count / kSmallBucket, 4 * threads);
     for (int d = Config::kCompressed; d < kDims; ++d) advise_huge_pages(dims[d].distinct, groups * sizeof *dims->distinct);
     if constexpr (std::is_void_v<Value>) {
       advise_huge_pages(order, count * sizeof *order);
@@ -144,7 +204,9 @@ struct GroupEntries {
     }
     parallel_for(tasks, threads, [&](int64_t task) {
       const GroupEntries self = *this;
-      for (int64_t bucket = buckets * task / tasks; bucket < buckets * (task + 1) / tasks; ++bucket) self.write(bucket);
+      const int64_t begin = count * task / tasks, end = count * (task + 1) / tasks;
+      const Piece* piece = pieces + first_false(0, piece_count(), [&](int64_t i) { return pieces[i].start < begin; });
+      for (; piece->start < end; ++piece) self.write(piece);
     });
     return true;
   }

@@ -18,20 +18,61 @@ struct MergeLines {
     Value* values;
   };
 
+  // Where a task starts in a, in b and in the result. That may be inside a long line.
+  struct Cut {
+    int64_t line, p, q, k;
+  };
+
+  struct Spans {
+    int64_t p, p_end, q, q_end;
+  };
+
   // In the order in which the launcher packs them.
   Matrix a, b, out;
   const Acc* alpha;
-  int64_t lines, stage, threads;
+  Cut* cuts;  // tasks + 1, zeroed
+  int64_t lines, stage, tasks, threads;
+
+  int64_t cost_before(int64_t line) const { return line + a.offsets[line] + b.offsets[line]; }
+
+  static int64_t place_of(Index id, const Matrix& m, int64_t line) {
+    return first_false(m.offsets[line], m.offsets[line + 1], [&](int64_t k) { return m.ids[k] < id; });
+  }
+
+  Cut cut_at(int64_t cost, const Cut& before) const {
+    const int64_t line = first_false(0, lines, [&](int64_t line) { return cost_before(line + 1) <= cost; });
+    int64_t p = a.offsets[line], q = b.offsets[line];
+    if (line < lines && cost - cost_before(line) > 1) {
+      const int64_t in_a = a.offsets[line + 1] - p, in_b = b.offsets[line + 1] - q;
+      const double share = double(cost - cost_before(line)) / (in_a + in_b + 1);
+      const Index id = in_a > in_b ? a.ids[p + int64_t(share * in_a)] : b.ids[q + int64_t(share * in_b)];
+      p = place_of(id, a, line), q = place_of(id, b, line);
+    }
+    return {line, max(p, before.p), max(q, before.q), 0};  // in order even if the ids are not
+  }
+
+  // Calls visit(spans), and end_line(line) after the last part of each line.
+  template <class Visit, class EndLine>
+  SD_INLINE void for_each_line(int64_t task, const Visit& visit, const EndLine& end_line) const {
+    const int64_t last = cuts[task + 1].line;
+    int64_t p = cuts[task].p, q = cuts[task].q;
+    for (int64_t line = cuts[task].line; line < last; ++line) {
+      const int64_t p_end = a.offsets[line + 1], q_end = b.offsets[line + 1];
+      visit(Spans{exchange(p, p_end), p_end, exchange(q, q_end), q_end});
+      end_line(line);
+    }
+    visit(Spans{p, cuts[task + 1].p, q, cuts[task + 1].q});
+  }
 
   // Which side comes next cannot be predicted, so neither loop branches on it.
-  void count(int64_t line) const {
-    int64_t p = a.offsets[line], q = b.offsets[line], steps = 0;
-    const int64_t p_end = a.offsets[line + 1], q_end = b.offsets[line + 1];
+  SD_INLINE int64_t count(Spans spans) const {
+    auto [p, p_end, q, q_end] = spans;
+    int64_t steps = 0;
     for (; (p < p_end) & (q < q_end); ++steps) {
       const Index i = a.ids[p], j = b.ids[q];
       p += i <= j, q += j <= i;
     }
-    out.offsets[line + 1] = steps + (p_end - p) + (q_end - q);
+    return steps + (p_end - p) + (q_end - q);
   }
 
   static SD_INLINE Acc kept_if(bool keep, Acc value) {
@@ -39,9 +80,8 @@ struct MergeLines {
     return bit_cast<Acc>(Bits(bit_cast<Bits>(value) & -Bits(keep)));
   }
 
-  void write(int64_t line, Acc scale) const {
-    int64_t p = a.offsets[line], q = b.offsets[line], k = out.offsets[line];
-    const int64_t p_end = a.offsets[line + 1], q_end = b.offsets[line + 1];
+  SD_INLINE void write(Spans spans, int64_t& k, Acc scale) const {
+    auto [p, p_end, q, q_end] = spans;
     const auto put = [&](Index id, Acc value) { out.ids[k] = id, store(out.values + k++, Vec<Acc, 1>{value}); };
     while ((p < p_end) & (q < q_end)) {
       const Index i = a.ids[p], j = b.ids[q];
@@ -52,17 +92,29 @@ struct MergeLines {
     for (; q < q_end; ++q) put(b.ids[q], scale * load_one<Acc>(b.values + q));
   }
 
+  void count_all() const {
+    for (int64_t task = 1; task <= tasks; ++task) cuts[task] = cut_at(cost_before(lines) * task / tasks, cuts[task - 1]);
+    parallel_for(tasks, threads, [&](int64_t task) {
+      const MergeLines self = *this;
+      int64_t total = 0;
+      self.for_each_line(task, [&](Spans spans) SD_INLINE_LAMBDA { total += self.count(spans); }, [](int64_t) {});
+      cuts[task + 1].k = total;
+    });
+    for (int64_t task = 0; task < tasks; ++task) cuts[task + 1].k += cuts[task].k;
+  }
+
   void run() const {
-    if (stage == 1) {
-      advise_huge_pages(out.ids, out.offsets[lines] * sizeof(Index));
-      advise_huge_pages(out.values, out.offsets[lines] * sizeof(Value));
-    }
-    const int64_t tasks = task_count(lines + a.offsets[lines] + b.offsets[lines], 1 << 13, threads);
+    if (stage == 0) return count_all();
+    advise_huge_pages(out.ids, cuts[tasks].k * sizeof(Index));
+    advise_huge_pages(out.values, cuts[tasks].k * sizeof(Value));
+    out.offsets[0] = 0;
     parallel_for(tasks, threads, [&](int64_t task) {
       const MergeLines self = *this;
       const Acc scale = *alpha;
-      for (int64_t line = lines * task / tasks; line < lines * (task + 1) / tasks; ++line)
-        stage == 0 ? self.count(line) : self.write(line, scale);
+      int64_t k = cuts[task].k;
+      self.for_each_line(
+          task, [&](Spans spans) SD_INLINE_LAMBDA { self.write(spans, k, scale); },
+          [&](int64_t line) { self.out.offsets[line + 1] = k; });
     });
   }
 };

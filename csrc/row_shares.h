@@ -19,16 +19,10 @@ struct RowShares {
 
   // How many rows i have offsets[i] + row_cost * i below `cost`.
   int64_t rows_below(int64_t cost, int64_t row_cost) const {
-    int64_t low = 0, high = rows;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      if (offsets[middle] + row_cost * middle < cost) low = middle + 1;
-      else high = middle;
-    }
-    return low;
+    return first_false(0, rows, [&](int64_t row) { return offsets[row] + row_cost * row < cost; });
   }
 
-  int64_t row_of(int64_t entry) const { return rows_below(entry + 1, 0) - 1; }
+  int64_t row_of(int64_t entry) const { return line_of(offsets, rows, entry); }
 
   // Calls visit(block) for the blocks that lie wholly inside one row.
   template <class Visit>

@@ -28,6 +28,23 @@ inline T exchange(T& slot, T value) {
   return old;
 }
 
+// The first number from `low` to `high` for which `holds` is false, as std::partition_point.
+template <class Holds>
+inline int64_t first_false(int64_t low, int64_t high, const Holds& holds) {
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (holds(middle)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// The line whose offsets enclose `entry`.
+template <class Offset>
+inline int64_t line_of(const Offset* offsets, int64_t lines, int64_t entry) {
+  return first_false(0, lines, [&](int64_t line) { return offsets[line + 1] <= entry; });
+}
+
 constexpr int64_t kTasksPerThread = 16;
 
 // Enough tasks to even out the threads, but none with less than `grain` of the work.

@@ -2,7 +2,7 @@
 // the greatest of all, and an empty row gives nnz.
 #pragma once
 
-#include "runtime.h"
+#include "row_shares.h"
 #include "vec.h"
 
 namespace sd {
@@ -12,6 +12,7 @@ template <class Config>
 struct SegmentArgmax {
   using Acc = typename Config::Acc;
   static constexpr int kLanes = Config::kLanes;
+  static constexpr int64_t kBlock = Config::kBlock;
   using V = Vec<Acc, kLanes>;
   using Steps = decltype(V{} > V{});  // integers as wide as Acc
 
@@ -22,6 +23,7 @@ struct SegmentArgmax {
   const typename Config::Weight* weights;
   const typename Config::Input* x;
   int64_t* out;
+  char* partials;  // a Best for each block and tile
   int64_t x_stride, rows, nnz, width, sign, threads;
 
   SD_INLINE int64_t entry(int64_t k) const {
@@ -40,29 +42,65 @@ struct SegmentArgmax {
     return weight * load<Acc, kLanes>(source(k) + column);
   }
 
+  struct Best {
+    V value;
+    Steps at;
+
+    SD_INLINE void consider(Best later) {
+      const Steps better = (value == value) & ~(later.value <= value);
+      value = better ? later.value : value, at = better ? later.at : at;
+    }
+  };
+
+  SD_INLINE Best search(int64_t begin, int64_t end, int64_t column) const {
+    Steps at = Steps{} + int32_t(begin);
+    Best best{term(begin, column), at};
+    for (int64_t k = begin + 1; k < end; ++k) {
+      __builtin_prefetch(source(min(k + 16, nnz - 1)) + column);
+      best.consider({term(k, column), at += 1});
+    }
+    return best;
+  }
+
+  char* partial(int64_t block, int64_t tile) const {
+    return partials + (block * ((width + kLanes - 1) / kLanes) + tile) * sizeof(Best);
+  }
+
+  int64_t column_of(int64_t tile) const { return min(tile * kLanes, width - kLanes); }
+
+  // See Note [Long rows]. Its ends overlap its blocks by an entry, so that neither is empty.
+  Best search_long(int64_t begin, int64_t end, int64_t tile) const {
+    const int64_t first_block = (begin + kBlock - 1) / kBlock, end_block = end / kBlock;
+    Best best = search(begin, first_block * kBlock + 1, column_of(tile)), other;
+    for (int64_t block = first_block; block < end_block; ++block) {
+      std::memcpy(&other, partial(block, tile), sizeof other);
+      best.consider(other);
+    }
+    best.consider(search(end_block * kBlock - 1, end, column_of(tile)));
+    return best;
+  }
+
   void search_row(int64_t row) const {
     const int64_t begin = offsets[row], end = offsets[row + 1];
-    for (int64_t next = 0; next < width; next += kLanes) {
-      const int64_t column = min(next, width - kLanes);
-      V best = begin < end ? term(begin, column) : V{};
-      Steps step{}, best_step{};
-      for (int64_t k = begin + 1; k < end; ++k) {
-        __builtin_prefetch(source(min(k + 16, nnz - 1)) + column);
-        const V candidate = term(k, column);
-        const Steps better = (best == best) & ~(candidate <= best);
-        step += 1;
-        best = better ? candidate : best;
-        best_step = better ? step : best_step;
-      }
-      for (int i = 0; i < kLanes; ++i) out[row * width + column + i] = begin < end ? entry(begin + best_step[i]) : nnz;
+    const bool is_long = (begin + kBlock - 1) / kBlock < end / kBlock;
+    for (int64_t tile = 0; tile * kLanes < width; ++tile) {
+      const int64_t column = column_of(tile);
+      const Best best = is_long ? search_long(begin, end, tile) : begin < end ? search(begin, end, column) : Best{};
+      for (int i = 0; i < kLanes; ++i) out[row * width + column + i] = begin < end ? entry(best.at[i]) : nnz;
     }
   }
 
   void run() const {
-    const int64_t tasks = min(rows, task_count((nnz + rows) * width, 1 << 16, threads));
-    parallel_for(tasks, threads, [&](int64_t task) {
+    const RowShares<typename Config::Offset, kBlock> shares{offsets, rows, nnz, width, threads};
+    if (partials) shares.for_each_inner_block([&](int64_t block) {
+      for (int64_t tile = 0; tile * kLanes < width; ++tile) {
+        const Best best = search(block * kBlock, (block + 1) * kBlock, column_of(tile));
+        std::memcpy(partial(block, tile), &best, sizeof best);
+      }
+    });
+    shares.for_each_task(2, [this](int64_t, int64_t first_row, int64_t end_row) {
       const SegmentArgmax self = *this;
-      for (int64_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) self.search_row(row);
+      for (int64_t row = first_row; row < end_row; ++row) self.search_row(row);
     });
   }
 };

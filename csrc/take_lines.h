@@ -1,9 +1,8 @@
 // Copies the chosen lines of a compressed array one after another. Its items may be of any size.
 #pragma once
 
-#include <cstring>
-
 #include "runtime.h"
+#include "vec.h"
 
 namespace sd {
 
@@ -22,12 +21,15 @@ struct TakeLines {
     const int64_t tasks = task_count(offsets[lines] * item_bytes + 64 * lines, 1 << 17, threads);
     parallel_for(tasks, threads, [&](int64_t task) {
       const auto [from, to, in, out, bytes, count, unused] = *this;
-      for (int64_t i = count * task / tasks, end = count * (task + 1) / tasks; i < end; ++i) {
-        if (i + kAhead < end) {
+      const int64_t first = to[count] * task / tasks, limit = to[count] * (task + 1) / tasks;
+      for (int64_t k = first, i = line_of(to, count, first); k < limit; ++i) {
+        if (i + kAhead < count) {
           __builtin_prefetch(in + from[i + kAhead] * bytes);
           __builtin_prefetch(in + from[i + kAhead] * bytes + 64);
         }
-        std::memcpy(out + to[i] * bytes, in + from[i] * bytes, (to[i + 1] - to[i]) * bytes);
+        const int64_t end = min(to[i + 1], limit);
+        std::memcpy(out + k * bytes, in + (from[i] + k - to[i]) * bytes, (end - k) * bytes);
+        k = end;
       }
     });
   }

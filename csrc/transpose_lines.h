@@ -22,15 +22,7 @@ struct TransposeLines {
   Index* cursors;  // tasks * length, zeroed
   int64_t lines, length, tasks;
 
-  int64_t first_line(int64_t task) const {
-    int64_t low = 0, high = lines;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      if (in.offsets[middle] < in.offsets[lines] * task / tasks) low = middle + 1;
-      else high = middle;
-    }
-    return low;
-  }
+  int64_t first_entry(int64_t task) const { return in.offsets[lines] * task / tasks; }
 
   // False if an index is out of range.
   bool run() const {
@@ -38,7 +30,7 @@ struct TransposeLines {
     parallel_for(tasks, tasks, [&](int64_t task) {
       const TransposeLines self = *this;
       Index* cursor = cursors + task * length;
-      for (int64_t k = in.offsets[first_line(task)], end = in.offsets[first_line(task + 1)]; k < end; ++k) {
+      for (int64_t k = first_entry(task), end = first_entry(task + 1); k < end; ++k) {
         if (uint64_t(self.in.ids[k]) >= uint64_t(self.length)) return __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
         ++cursor[self.in.ids[k]];
       }
@@ -55,10 +47,10 @@ struct TransposeLines {
     parallel_for(tasks, tasks, [&](int64_t task) {
       const Matrix from = in, to = out;
       Index* cursor = cursors + task * length;
-      const int64_t end_line = first_line(task + 1), last = from.offsets[end_line] - 1;
-      for (int64_t line = first_line(task); line < end_line; ++line) {
-        for (int64_t k = from.offsets[line], end = from.offsets[line + 1]; k < end; ++k) {
-          const Index ahead = cursor[from.ids[min(k + kAhead, last)]], at = cursor[from.ids[k]]++;
+      const int64_t limit = first_entry(task + 1);
+      for (int64_t k = first_entry(task), line = line_of(from.offsets, lines, k); k < limit; ++line) {
+        for (const int64_t end = min<int64_t>(from.offsets[line + 1], limit); k < end; ++k) {
+          const Index ahead = cursor[from.ids[min(k + kAhead, limit - 1)]], at = cursor[from.ids[k]]++;
           __builtin_prefetch(to.ids + ahead, 1);
           __builtin_prefetch(to.values + ahead, 1);
           to.ids[at] = line, to.values[at] = from.values[k];

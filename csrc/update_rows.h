@@ -2,9 +2,8 @@
 // id, and then rule(g, that row of the table and of its state), in place.
 #pragma once
 
-#include "segment_sums.h"
-#include "sort_keys.h"
 #include "stochastic.h"
+#include "terms.h"
 
 namespace sd {
 
@@ -15,8 +14,7 @@ SD_INLINE void for_each_vector(int64_t begin, int64_t end, const Body& body) {
   if constexpr (kLanes > 1) for_each_vector<Acc, (kLanes > 4 ? 4 : 1)>(begin, end, body);
 }
 
-// Config adds a Rule and the constants kGrouped and kDigitBits to what SegmentSums needs; its indices are all
-// int64_t. Unless kGrouped there are no ids, and x is the dense gradient.
+// Config adds a Rule and kGrouped to what Terms needs. Unless kGrouped there are no ids, and x is the dense gradient.
 template <class Config>
 struct UpdateRows {
   using Acc = typename Config::Acc;
@@ -24,61 +22,16 @@ struct UpdateRows {
   static constexpr int kBurst = 32;
   static constexpr int64_t kChunk = 1 << 12;  // columns
 
-  struct Table {
-    // In the order in which the launcher packs them.
-    const int64_t* ids;
-    const int64_t* sources;  // null stands for 0, 1, 2, ...
-    const typename Config::Weight* weights;
-    const typename Config::Input* x;
-    int64_t* scratch;  // 4 * nnz + 1 + (threads << kDigitBits)
-    Acc* buffers;  // (nnz / kBlock + kTasksPerThread * threads) * width
-    int64_t x_stride, x_rows, rows, nnz, width;
+  struct Table : Terms<Config> {
     typename Config::Rule rule;
   };
 
   const Table* tables;
   int64_t count, threads;
 
-  static bool in_range(const int64_t* ids, int64_t nnz, uint64_t bound) {
-    bool outside = false;
-    for (int64_t k = 0; k < nnz; ++k) outside |= uint64_t(ids[k]) >= bound;
-    return !outside;
-  }
-
-  static int64_t bit_length(uint64_t n) { return 64 - __builtin_clzll(n | 1); }
-
-  static void sort(const Table& table, int64_t* sorted, int64_t* order, int64_t threads) {
-    const int64_t nnz = table.nnz;
-    int64_t k = 1;
-    while (k < nnz && table.ids[k - 1] <= table.ids[k]) ++k;
-    if (k >= nnz) {
-      for (k = 0; k < nnz; ++k) sorted[k] = table.ids[k], order[k] = k;
-      return;
-    }
-    uint64_t* words = reinterpret_cast<uint64_t*>(table.scratch + 2 * nnz);
-    int64_t* cursors = table.scratch + 4 * nnz + 1;
-    SortKeys<Config>{table.ids, sorted, order, words, cursors, nnz, bit_length(table.rows - 1), bit_length(nnz), threads}
-        .run();
-  }
-
   static void update_grouped(const Table& table, int64_t threads) {
-    const int64_t nnz = table.nnz, width = table.width;
-    int64_t *ids = table.scratch, *order = ids + nnz, *index = order + nnz, *offsets = index + nnz;
-    sort(table, ids, order, threads);
-    int64_t distinct = 0;
-    for (int64_t k = 0, previous = -1; k < nnz; ++k) {  // without a branch, which would be mispredicted
-      const int64_t id = ids[k];
-      ids[distinct] = id, offsets[distinct] = k;
-      distinct += id != previous;
-      previous = id;
-      if (table.sources) index[k] = table.sources[order[k]];
-    }
-    offsets[distinct] = nnz;
-
-    typename SegmentSums<Config>::Order* weight_order = nullptr;
-    if constexpr (SegmentSums<Config>::kOrdered) weight_order = order;
-    const SegmentSums<Config> shared{offsets, table.sources ? index : order, weight_order, table.weights, table.x,
-                                     table.buffers, table.x_stride, distinct, nnz, width, threads};
+    const int64_t nnz = table.nnz, width = table.width, distinct = table.group(threads), *ids = table.scratch;
+    const SegmentSums<Config> shared = table.sums(distinct, threads);
     shared.for_each_task(8, [&](int64_t task, int64_t first, int64_t end) {
       // Local copies stay in registers, where stores to the rows could alias the originals.
       const auto sums = shared;
@@ -116,10 +69,9 @@ struct UpdateRows {
   bool run() const {
     int64_t total = 0, largest = 0;
     for (const Table* table = tables; table < tables + count; ++table) {
-      if (table->ids && !in_range(table->ids, table->nnz, table->rows)) return false;
-      if (table->sources && !in_range(table->sources, table->nnz, table->x_rows)) return false;
+      if (!table->are_valid()) return false;
       const int64_t work = table->nnz * table->width;
-      total += work, largest = work > largest ? work : largest;
+      total += work, largest = max(work, largest);
     }
     // With enough tables, each stays with one thread and in its cache from sort to update.
     if (total >= 2 * threads * largest && total > 1 << 15) {

@@ -32,6 +32,9 @@ SD_INLINE To bit_cast(From from) {
 template <class T>
 SD_INLINE T min(T a, T b) { return a < b ? a : b; }
 
+template <class T>
+SD_INLINE T max(T a, T b) { return a > b ? a : b; }
+
 // Subtracting zero keeps the sign of -0.0, which adding would lose.
 template <class V, class T>
 SD_INLINE V splat(T value) { return value - V{}; }

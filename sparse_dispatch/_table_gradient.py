@@ -19,9 +19,7 @@ from sparse_dispatch._autograd import tracks_gradient
 from sparse_dispatch._pattern import Pattern
 from sparse_dispatch._tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.primitives.group import group
-from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+from sparse_dispatch.lowering.primitives.sum_terms import sum_terms
 from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper
 from sparse_dispatch.lowering.updates import SKIPPED, Terms
 
@@ -55,10 +53,7 @@ def concatenated(parts: Sequence[Terms], padded: bool = False) -> Terms:
 def summed(terms: Terms, rows: int, dtype: torch.dtype) -> tuple[Pattern, Tensor]:
     """Coalesced, and differentiable."""
     assert terms.ids is not None
-    distinct, order, offsets = group([terms.ids], [rows])
-    entries = Entries(offsets, order if terms.sources is None else terms.sources[order], "csr")
-    weights = None if terms.weights is None else terms.weights[order]
-    values = segment_reduce(entries, weights, terms.x, distinct.size(1), dtype)
+    distinct, values = sum_terms([terms.ids], [rows], *terms[1:], dtype)
     return Pattern.coo(distinct, (rows,), True), values
 
 

@@ -12,6 +12,7 @@ from sparse_dispatch.lowering.cost.formula import Cost, count_arithmetic, size_o
 from sparse_dispatch.lowering.epilogue import parse
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import is_transformed
+from sparse_dispatch.lowering.updates import Terms
 
 _TRANSPOSED = {"coo": "coo", "csr": "csc", "csc": "csr"}
 
@@ -74,6 +75,21 @@ def as_rows(x: Tensor) -> Tensor:
     if x.dim() == 1:
         return x.unsqueeze(1)
     return x if x.stride(1) == 1 or x.size(1) == 1 else x.contiguous()
+
+
+def as_terms(name: str, terms: Terms) -> Terms:
+    """With the strides that the kernels need, if the lists fit each other."""
+    (ids, sources, weights, x), nnz = terms, terms.nnz
+    lists = [t for t in (ids, sources, weights) if t is not None]
+    if (
+        (sources is None and x.size(0) != nnz)
+        or any(t.shape != (nnz,) or t.device != x.device for t in lists)
+        or any(t is not None and t.dtype != torch.int64 for t in (ids, sources))
+    ):
+        described = ", ".join(f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (x, *lists))
+        raise OperandError(f"{name}: these do not make terms: {described}")
+    ids, sources, weights = (t if t is None else t.contiguous() for t in (ids, sources, weights))
+    return Terms(ids, sources, weights, x.contiguous() if x.size(1) == 1 else as_rows(x))
 
 
 def broadcast_operand(operand: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:

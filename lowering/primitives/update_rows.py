@@ -12,28 +12,24 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.epilogue import Epilogue, Step
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
-from sparse_dispatch.lowering.primitives.matrix import as_rows
+from sparse_dispatch.lowering.primitives.matrix import as_terms
 from sparse_dispatch.lowering.torch_internals import profiled_as
-from sparse_dispatch.lowering.updates import Rule, Terms, Update, program_of
+from sparse_dispatch.lowering.updates import Rule, Update, program_of
 
 
 def _checked(update: Update) -> Update:
     """With the strides that the kernels need."""
-    (ids, sources, weights, x), (table, *states) = update.terms, update.tables
-    nnz, (rows, width) = update.terms.nnz, table.shape
-    lists = [t for t in (ids, sources, weights) if t is not None]
+    terms, (table, *states) = as_terms("update_rows", update.terms), update.tables
+    x, (rows, width) = terms.x, table.shape
     if (
-        x.shape != (x.size(0) if sources is not None else rows if ids is None else nnz, width)
-        or any(t.shape != (nnz,) for t in lists)
-        or any(t is not None and t.dtype != torch.int64 for t in (ids, sources))
+        x.shape != (rows if terms.ids is None else x.size(0), width)
         or any(state.shape not in ((rows, width), (rows,)) for state in states)
         or any(t.dim() == 2 and width > 1 and t.stride(1) != 1 for t in update.tables)
-        or any(t.device != table.device for t in (x, *lists, *states))
+        or any(t.device != table.device for t in (x, *states))
     ):
-        described = ", ".join(f"{tuple(t.shape)} on {t.device}" for t in (x, *lists, *states))
+        described = ", ".join(f"{tuple(t.shape)} on {t.device}" for t in (x, *states))
         raise OperandError(f"update_rows: a {rows} x {width} table on {table.device} cannot take {described}")
-    ids, sources, weights = (t if t is None else t.contiguous() for t in (ids, sources, weights))
-    return update._replace(terms=Terms(ids, sources, weights, x.contiguous() if width == 1 else as_rows(x)))
+    return update._replace(terms=terms)
 
 
 def update_rows(rule: Rule, updates: Sequence[Update]) -> None:

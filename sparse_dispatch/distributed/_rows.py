@@ -18,10 +18,8 @@ from sparse_dispatch._pattern import Block, Pattern, ravel, unravel
 from sparse_dispatch._table_gradient import concatenated, pending_of, summed
 from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.distributed._messages import Part
-from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype, name_of
-from sparse_dispatch.lowering.primitives.group import group
-from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+from sparse_dispatch.lowering.dtypes import index_dtype, name_of
+from sparse_dispatch.lowering.primitives.sum_terms import sum_terms
 from sparse_dispatch.lowering.torch_internals import count_as_written
 
 
@@ -112,17 +110,11 @@ def _stacked(matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def merged(lists: Sequence[Rows], form: Form, dtype: torch.dtype, divisor: float = 1) -> Rows:
     """The sum of one list, or of those in one message. Terms add in the order given, on every rank alike."""
-    keys, values = lists[0]
-    keys = keys if len(lists) == 1 else torch.cat([rows.keys for rows in lists], 1)
-    distinct, order, offsets = group(keys.unbind(), form.key_sizes)
+    (keys, values), places = lists[0], None
     if len(lists) > 1:
+        keys = torch.cat([rows.keys for rows in lists], 1)
         values, places = _stacked([rows.values for rows in lists])
-        order = places[order]
-    entries, count = Entries(offsets, order, "csr"), distinct.size(1)
-    if divisor == 1:
-        return Rows(distinct, segment_reduce(entries, None, values, count, dtype))
-    sums = segment_reduce(entries, None, values, count, accumulation_dtype(values.dtype, dtype))
-    return Rows(distinct, sums.div_(divisor).to(dtype))
+    return Rows(*sum_terms(keys.unbind(), form.key_sizes, places, None, values, dtype, divisor))
 
 
 def _without_blocks(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:

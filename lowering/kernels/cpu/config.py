@@ -10,6 +10,7 @@ from sparse_dispatch.lowering.kernels.build import CPP_TYPES, instruction_set
 # AVX2 has 16 vector registers, and a tile must leave some for the weight and the epilogue.
 MOST_VECTORS = 8
 BLOCK = 2048  # see Note [Long rows]
+TASKS_PER_THREAD = 16  # as in runtime.h
 
 
 @functools.lru_cache(maxsize=1024)

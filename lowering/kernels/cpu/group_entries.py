@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.kernels.build import Kernel, build
-from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations, dtype_of
+from sparse_dispatch.lowering.kernels.cpu.config import TASKS_PER_THREAD, address_of, declarations, dtype_of
 
 _MOST_BUCKET_BITS, _BITS_IN_A_BUCKET = 11, 11
 
@@ -59,7 +59,8 @@ def group_entries(
 
     coordinates, threads = [t.to(dtype).contiguous() for t in coordinates], torch.get_num_threads()
     buckets, values = 1 << bucket_bits, None if values is None else values.contiguous()
-    work = [empty(count), empty(count), empty(threads * buckets), empty(buckets + 1), empty(buckets + 1)]
+    cursors, pieces = empty(threads << _MOST_BUCKET_BITS), empty(buckets + TASKS_PER_THREAD * threads + 1, 3)
+    work = [empty(count), empty(count), cursors, empty(buckets + 1), pieces]
 
     def launch(stage: int, rows: Sequence[Tensor | None], outputs: Sequence[Tensor | None]) -> int:
         fields = []
@@ -70,7 +71,7 @@ def group_entries(
 
     if not launch(0, [None] * len(sizes), [None] * 3):
         return None
-    groups = int(work[-1][-1])
+    groups = int(pieces[-1, -1])
     if compressed_as:
         indices = [
             ids.new_zeros(sizes[0] + 1, dtype=compressed_as),

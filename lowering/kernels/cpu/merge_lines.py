@@ -9,12 +9,14 @@ from torch import Tensor
 from sparse_dispatch.lowering.axis import checked_offsets
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.kernels.build import Kernel, build
-from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+from sparse_dispatch.lowering.kernels.cpu.config import TASKS_PER_THREAD, address_of, declarations
+
+_LEAST_TASK = 1 << 13
 
 
 @functools.cache
 def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
-    return build("merge_lines", declarations(Index=index, Value=value, Acc=accumulation_dtype(value)), 13)
+    return build("merge_lines", declarations(Index=index, Value=value, Acc=accumulation_dtype(value)), 15)
 
 
 def merge_lines(a: Sequence[Tensor], b: Sequence[Tensor], alpha: float) -> list[Tensor] | None:
@@ -29,13 +31,15 @@ def merge_lines(a: Sequence[Tensor], b: Sequence[Tensor], alpha: float) -> list[
         operands += [checked_offsets(offsets, lines, len(ids), "row", index), ids.to(index), x]
     operands = [t.contiguous() for t in operands]
     scale = values.new_tensor(alpha, dtype=accumulation_dtype(values.dtype))
+    threads = torch.get_num_threads()
+    tasks = min(TASKS_PER_THREAD * threads, 1 + (lines + len(a[1]) + len(b[1])) // _LEAST_TASK)
+    cuts = values.new_zeros((tasks + 1, 4), dtype=torch.int64)
 
     def launch(stage: int, *result: Tensor | None) -> None:
-        kernel(*map(address_of, (*operands, *result, scale)), lines, stage, torch.get_num_threads())
+        kernel(*map(address_of, (*operands, *result, scale, cuts)), lines, stage, tasks, threads)
 
-    offsets = values.new_zeros(lines + 1, dtype=index)
-    launch(0, offsets, None, None)
-    total = int(offsets.cumsum_(0)[-1])
-    result = [offsets, offsets.new_empty(total), values.new_empty(total)]
+    launch(0, None, None, None)
+    total = int(cuts[-1, -1])
+    result = [operands[0].new_empty(lines + 1), operands[1].new_empty(total), values.new_empty(total)]
     launch(1, *result)
     return result

@@ -161,11 +161,11 @@ def test_cpu_results_do_not_depend_on_the_thread_count():
 @every_float
 @pytest.mark.parametrize(("width", "sign"), [(1, 1), (19, -1)])
 def test_segment_argmax(target, dtype, width, sign):
-    row, col = axes([3, 0, 1, 40, 0], target.device, shuffled=True)
+    row, col = axes([3, 0, 1, 40, target.long_row, 0], target.device, shuffled=True)
     weights, x = (
         torch.randint(-3, 4, s, device=target.device).to(dtype) for s in [(row.nnz,), (COLUMNS, width)]
     )
-    x[4, -1] = torch.nan
+    x[4, -1], weights[-row.nnz // 2 :: 700] = torch.nan, 9  # some winners come late in the long row
     terms = (sign * weights[:, None].double() * x[col.ids]).cpu()
     members = [(row.ids.cpu() == i).nonzero().flatten() for i in range(row.size)]
     expected = [k[terms[k].argmax(0)].tolist() if len(k) else [row.nnz] * width for k in members]

@@ -7,8 +7,10 @@ import torch
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.kernels.cpu import sparse_product as cpu
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
+from sparse_dispatch.lowering.kernels.cpu.sum_terms import sum_terms
 from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.updates import Terms
 from support import close, every_float
 
 
@@ -83,3 +85,50 @@ def test_sparse_products_against_the_reference():
     b.values[0] = torch.inf
     dots = [kernels.sampled_sparse_dot(*mask[:2], a, b) for kernels in (cpu, reference)]
     torch.testing.assert_close(*dots, equal_nan=True)
+
+
+@pytest.fixture(params=[1, 5], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("columns", [40, 300_000])
+def test_a_row_with_half_of_the_entries(threads, columns):
+    def matrix(count):
+        row = torch.randint(3000, (count,)).masked_fill(torch.rand(count) < 0.5, 1234)
+        ids, values = torch.stack([row, torch.randint(columns, (count,))]), torch.randint(1, 9, (count,))
+        return sd.wrap(torch.sparse_coo_tensor(ids, values.float(), (3000, columns)))
+
+    def same(actual, expected):
+        assert actual._pattern.checked().is_coalesced
+        assert (sd.to_scipy(actual) != expected).nnz == 0 and actual._nnz() == expected.nnz
+
+    a, b, rows = matrix(200_000), matrix(90_000), torch.tensor([5, 1234, 0, 1234, 2999])
+    x, y = sd.to_scipy(a).tocsr(), sd.to_scipy(b).tocsr()
+    same(a.coalesce(), x)
+    a, b = a.to_sparse_csr(), b.to_sparse_csr()
+    for actual, expected in [
+        (a, x),
+        (a.to_sparse_coo(), x),
+        (a.t().to_sparse_csr(), x.T),
+        (a[rows], x[rows.numpy()]),
+    ]:
+        same(actual, expected)
+    same(a + b, x + y)
+    same(b.add(a, alpha=2), y + 2 * x)
+
+
+@every_float
+@pytest.mark.parametrize(("width", "is_weighted"), [(1, True), (20, False)])
+def test_sum_terms(dtype, width, is_weighted, threads):
+    ids, sources, x = skewed(900, 20_000), torch.randint(50, (20_000,)), torch.randn(50, width).to(dtype)
+    weights = torch.randn(20_000).to(dtype) if is_weighted else None
+    distinct, sums = sum_terms(Terms(ids, sources, weights, x), 900, dtype, 3)
+    terms = x.double()[sources] * (weights[:, None] if is_weighted else 1)
+    assert torch.equal(distinct[0], ids.unique())
+    close(sums, torch.zeros(900, width).double().index_add(0, ids, terms)[ids.unique()] / 3, dtype)
+    for bad in (Terms(ids + 900, sources, weights, x), Terms(ids, sources - 1, weights, x)):
+        assert sum_terms(bad, 900, dtype, 1) is None

@@ -1,0 +1,37 @@
+"""What the launchers of the kernels on csrc/terms.h share."""
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, TASKS_PER_THREAD, address_of, declarations
+from sparse_dispatch.lowering.kernels.indices import DIGIT_BITS
+from sparse_dispatch.lowering.updates import Terms
+
+
+def terms_config(weight: torch.dtype | None, x: torch.dtype, acc: torch.dtype, tile: tuple[int, int]) -> str:
+    return declarations(
+        **dict.fromkeys(("Offset", "Index", "Key", "Position"), torch.int64),
+        Order=weight and torch.int64,
+        Weight=weight,
+        Input=x,
+        Acc=acc,
+        kLanes=tile[0],
+        kVectors=tile[1],
+        kBlock=BLOCK,
+        kDigitBits=DIGIT_BITS,
+    )
+
+
+def can_be_sorted(terms: Terms, rows: int) -> bool:
+    """An id and its position must fit in one word."""
+    return rows.bit_length() + terms.nnz.bit_length() <= 64
+
+
+def terms_fields(terms: Terms, rows: int, acc: torch.dtype, threads: int) -> tuple[list[int], list[Tensor]]:
+    """And the workspace that they point to. Its first tensor comes to start with the distinct ids."""
+    nnz, (x_rows, width), workspace = terms.nnz, terms.x.shape, []
+    if terms.ids is not None:
+        workspace.append(terms.ids.new_empty(4 * nnz + 1 + (threads << DIGIT_BITS)))
+        workspace.append(terms.x.new_empty((nnz // BLOCK + TASKS_PER_THREAD * threads, width), dtype=acc))
+    addresses = map(address_of, (*terms, *(workspace or (None, None))))
+    return [*addresses, terms.x.stride(0), x_rows, rows, nnz, width], workspace
