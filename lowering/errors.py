@@ -1,4 +1,14 @@
-"""Errors for bad input. Each is also a RuntimeError, which is what stock PyTorch raises."""
+"""Errors for bad input, each also a RuntimeError as in stock PyTorch, and warnings about the machine."""
+
+import warnings
+
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"sparse_dispatch: {message}", stacklevel=2)
 
 
 class PatternError(ValueError, RuntimeError):

@@ -18,7 +18,12 @@ from torch import Tensor
 from sparse_dispatch._layout import COMPRESSED_DIM, COO, CSR, NAMES, TRANSPOSED, WITHOUT_BLOCKS, Format
 from sparse_dispatch.lowering.axis import axes_of
 from sparse_dispatch.lowering.kernels.select import runs_triton
-from sparse_dispatch.lowering.primitives.indices import check_indices, compress_ids, expand_offsets
+from sparse_dispatch.lowering.primitives.indices import (
+    check_indices,
+    compress_ids,
+    expand_offsets,
+    is_still_coalesced,
+)
 from sparse_dispatch.lowering.primitives.matrix import Entries
 
 # The compiler passes a function, to learn whether its graph depends on the answer.
@@ -112,11 +117,9 @@ class Pattern:
 
         If the host is not to `wait` for a GPU, the device asserts, and the claim is tested when it is read.
         """
-        claimed, sizes = self.is_coalesced, self.shape
+        claimed, sizes = self.was_coalesced, self._index_sizes
         if not sizes:
             return dataclasses.replace(self, coalesced=claimed and self.nnz < 2)
-        if self.layout != COO:
-            sizes = (math.prod(self.lines), self.line_length)[:: -1 if self.compressed_dim else 1]
         if not wait and runs_triton(self.device):
             axes_of(self.indices, sizes, self.compressed_dim)
             return dataclasses.replace(self, coalesced=claimed and (lambda: self.checked().is_coalesced))
@@ -124,9 +127,20 @@ class Pattern:
         return self if holds == claimed else dataclasses.replace(self, coalesced=False)
 
     @property
-    def is_coalesced(self) -> bool:
-        """Whether the entries are known to be distinct and in the layout's order."""
+    def _index_sizes(self) -> tuple[int, ...]:
+        if self.layout == COO:
+            return self.shape
+        return (math.prod(self.lines), self.line_length)[:: -1 if self.compressed_dim else 1]
+
+    @property
+    def was_coalesced(self) -> bool:
+        """The claim as it was made, for what no value depends on."""
         return self.coalesced() if callable(self.coalesced) else self.coalesced
+
+    @property
+    def is_coalesced(self) -> bool:
+        """Whether the entries are known to be distinct and in the layout's order. It reads the indices."""
+        return self.was_coalesced and is_still_coalesced(self.indices, self._index_sizes, self.compressed_dim)
 
     @property
     def is_row_major(self) -> bool:

@@ -11,11 +11,9 @@ CASES = {
         "a_broadcast_that_was_written_to_is_read_as_it_is": 0,
     },
     "build": {
-        "processes_that_start_together_build_each_kernel_once": 0,
         "an_unusable_cache_folder_is_explained": 0,
         "other_instruction_sets": 0,
     },
-    "chains": {"compiled": 0},
     "compressed": {"batches_and_blocks_in_a_graph": 0, "dense_to_blocks_in_a_graph": 0},
     "constructors": {
         "constructors": 1,

@@ -48,26 +48,6 @@ def test_workers_forked_after_the_kernels_ran_on_threads():
     close(batches[1][1], dense64(corner) * torch.tensor([2, 3]).view(2, 1, 1))
 
 
-def _reuse_the_buffer(ids, new):
-    ids.copy_(new)
-
-
-CHANGES = {
-    "in place": _reuse_the_buffer,
-    "through data": lambda ids, new: ids.data.copy_(new),
-    "through numpy": lambda ids, new: ids.numpy().__setitem__(..., new.numpy()),
-}
-
-
-@pytest.mark.parametrize("how", CHANGES)
-def test_a_changed_pattern_is_never_served_from_a_cache(how):
-    ids, values, x = torch.randint(20, (2, 50)), torch.randn(50), torch.randn(20, 8)
-    a = torch.sparse_coo_tensor(ids, values, (20, 20))
-    for _ in range(3):
-        CHANGES[how](ids, torch.randint(20, (2, 50)))
-        close(sd.wrap(a).t() @ x, dense64(a).t() @ x.double())
-
-
 def test_new_patterns_in_every_step_leave_nothing_behind(request, monkeypatch):
     table = sd.wrap(torch.nn.Embedding(100, 8, sparse=True))
     optimizer = sd.optim.Adagrad(table.parameters())

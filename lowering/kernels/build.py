@@ -1,28 +1,24 @@
-"""Builds a specialisation of a C++ kernel on first use, and keeps it on disk.
+"""Builds a specialisation of a C++ kernel on first use.
 
 A kernel is a struct template in csrc/<name>.h, whose fields are all 8 bytes wide and whose `run()` does the
 work. It is specialised by a `Config` struct, given here as text.
 """
 
-import contextlib
 import ctypes
-import functools
-import hashlib
 import os
-import platform
 import shlex
 import shutil
 import struct
 import subprocess
 import sys
-import tempfile
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from sparse_dispatch.lowering.sources import CSRC, digest_of
+from sparse_dispatch.lowering.errors import warn_once
+from sparse_dispatch.lowering.kernels.disk_cache import load_cached
+from sparse_dispatch.lowering.sources import CSRC
 
 Kernel = Callable[..., int]
 
@@ -76,30 +72,13 @@ def _flags(source: str) -> list[str]:
     return flags
 
 
-@functools.cache
-def _cache_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = Path(os.environ.get("SPARSE_DISPATCH_CACHE_DIR") or base / "sparse_dispatch")
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-@functools.cache
-def _environment() -> str:
-    return f"{digest_of(CSRC)} {torch.__version__} {platform.machine()} {platform.libc_ver()}"
-
-
 def compile_with(program: Sequence[str], name: str, source: str, flags: Sequence[str], library: Path) -> str:
-    """Returns the compiler's messages. The library appears whole or not at all, even if a build is killed."""
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        source_file, built = Path(scratch, name), Path(scratch, library.name)
-        source_file.write_text(source)
-        command = [*program, str(source_file), f"-I{CSRC}", *flags, "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if result.returncode or not built.exists():
-            raise BuildError(f"{command[0]} failed ({result.stderr.strip()[-1000:] or result.returncode})")
-        built.replace(library)
+    """Writes the source beside the library. Returns the compiler's messages."""
+    (source_file := library.with_name(name)).write_text(source)
+    command = [*program, str(source_file), f"-I{CSRC}", *flags, "-o", str(library)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode or not library.exists():
+        raise BuildError(f"{command[0]} failed ({result.stderr.strip()[-1000:] or result.returncode})")
     return result.stderr
 
 
@@ -111,39 +90,6 @@ def _load(source: str, name: str) -> ctypes.CDLL:
     flags = _flags(source)
     recipe = source, flags, os.environ.get("CXX")
     return load_cached(name, recipe, lambda library: compile_source(source, flags, library))
-
-
-def load_cached(name: str, recipe: object, compile_to: Callable[[Path], object]) -> ctypes.CDLL:
-    from filelock import FileLock  # torch depends on it
-
-    key = hashlib.sha256(repr((recipe, _environment())).encode()).hexdigest()
-    library = _cache_folder() / f"{name}-{key[:32]}.so"
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(library))
-    try:
-        with FileLock(library.with_suffix(".lock")):
-            with contextlib.suppress(OSError):  # another process may have built it meanwhile
-                return ctypes.CDLL(str(library))
-            compile_to(library)
-            return ctypes.CDLL(str(library))
-    except OSError as error:
-        warn_once(
-            "cache",
-            f"cannot keep kernels in {library.parent} ({error.strerror or error}), so each process builds "
-            "its own. Set SPARSE_DISPATCH_CACHE_DIR to a writable folder.",
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        compile_to(Path(folder, library.name))
-        return ctypes.CDLL(str(Path(folder, library.name)))
-
-
-_warned: set[str] = set()
-
-
-def warn_once(topic: str, message: str) -> None:
-    if topic not in _warned:
-        _warned.add(topic)
-        warnings.warn(f"sparse_dispatch: {message}", stacklevel=2)
 
 
 def _warn_no_kernels(cause: Exception) -> None:

@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.errors import warn_once
 from sparse_dispatch.lowering.kernels import build
+from sparse_dispatch.lowering.kernels.disk_cache import load_cached
 
 _SHARED_ARGUMENTS = (c_void_p, POINTER(c_size_t), c_int, c_void_p, c_int, c_int)
 
@@ -51,12 +53,12 @@ def library_for(device: torch.device) -> ctypes.CDLL | None:
     try:
         command = command_for(10 * major + minor)
         recipe = command, os.stat(command[0]).st_mtime
-        library = declared(build.load_cached("group", recipe, functools.partial(compile_library, command)))
+        library = declared(load_cached("group", recipe, functools.partial(compile_library, command)))
         with torch.cuda.device(device):
             error = library.find_runs(None, c_size_t(), device.index, None, 4, 1, None, None, None)
         raise_if_failed(library, error)
     except (build.BuildError, OSError, RuntimeError) as cause:
-        build.warn_once("nvcc", f"cannot use the CUDA kernels: {cause}. ATen's slower sort runs instead.")
+        warn_once("nvcc", f"cannot use the CUDA kernels: {cause}. ATen's slower sort runs instead.")
         return None
     return library
 

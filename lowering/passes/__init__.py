@@ -1,25 +1,36 @@
 """Passes over the ATen graphs that Inductor is about to compile."""
 
+from collections.abc import Callable, Sequence
+
 from torch.fx import Graph
 
 from sparse_dispatch.lowering.passes.edges import fuse_edges
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
-from sparse_dispatch.lowering.passes.name_sizes import unmark_sizes
+from sparse_dispatch.lowering.passes.keep_overwritten import keep_overwritten
+from sparse_dispatch.lowering.passes.name_sizes import name_sizes, unmark_sizes
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
 
 JOINT_PASSES = (fuse_edges,)
+LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
 POST_GRAD_PASSES = (unmark_sizes, fuse_epilogues, scatter_in_place)
+
+
+def _run(passes: Sequence[Callable[[Graph], None]], graph: Graph) -> None:
+    for rewrite in passes:
+        rewrite(graph)
+        graph.lint()
 
 
 def run_joint_passes(graph: Graph) -> None:
     """On forward and backward together, before the partitioner chooses what to save."""
-    for rewrite in JOINT_PASSES:
-        rewrite(graph)
-        graph.lint()
+    _run(JOINT_PASSES, graph)
+
+
+def run_last_joint_passes(graph: Graph) -> None:
+    """After Inductor's own, which would remove what these add."""
+    _run(LAST_JOINT_PASSES, graph)
 
 
 def run_post_grad_passes(graph: Graph) -> None:
     """On the forward and the backward graph, once the partitioner has split them."""
-    for rewrite in POST_GRAD_PASSES:
-        rewrite(graph)
-        graph.lint()
+    _run(POST_GRAD_PASSES, graph)

@@ -11,10 +11,16 @@ from sparse_dispatch.lowering.cost.formula import cost_of, streaming
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
 from sparse_dispatch.lowering.hints import Hints
 from sparse_dispatch.lowering.kernels import streams
+from sparse_dispatch.lowering.kernels.cpu.is_increasing import is_increasing
 from sparse_dispatch.lowering.kernels.indices import copy_if_valid, line_of_each
-from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import define
-from sparse_dispatch.lowering.torch_internals import assert_in_graph, is_traced, new_data_dependent_size
+from sparse_dispatch.lowering.torch_internals import (
+    assert_in_graph,
+    is_readable,
+    is_traced,
+    new_data_dependent_size,
+)
 
 _FALSE_CLAIM = "is_coalesced=True was given for indices that are unsorted or hold duplicates"
 _CHANGED = "indices known as sorted and distinct no longer are; make the sparse tensor from a copy of them"
@@ -77,6 +83,16 @@ def check_indices(
         return _check_on_gpu(indices, sizes, compressed, coalesced)
     axes = axes_of(indices, sizes, compressed)
     return coalesced and _is_coalesced(axes, compressed)
+
+
+def is_still_coalesced(indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None) -> bool:
+    """Of indices that were. They may be changed in place, which only the CPU can tell without a wait."""
+    ids, bounds, offsets = indices, sizes, None
+    if compressed is not None:
+        ids, bounds, offsets = [indices[1 - compressed]], [sizes[1 - compressed]], indices[compressed]
+    if not (ids and runs_cpp(ids[0]) and all(map(is_readable, indices)) and ids[0].numel()):
+        return True
+    return is_increasing(ids, bounds, offsets) or check_indices(indices, sizes, compressed, True)
 
 
 def _expand_offsets(offsets: Tensor, nnz: int) -> Tensor:

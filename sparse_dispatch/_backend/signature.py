@@ -80,6 +80,8 @@ class Signature(NamedTuple):
 
 def is_coalesced(x: Tensor) -> bool:
     try:
-        return (x._contents if isinstance(x, SparseTensor) else contents_of(x)).pattern.is_coalesced
+        if isinstance(x, SparseTensor):
+            return x._pattern.is_coalesced
+        return contents_of(x).pattern.was_coalesced  # which has just been checked
     except PatternError:
         return False  # the call itself will raise, where Dynamo does not bury the error

@@ -23,7 +23,7 @@ def _require_coo(name: str, a: SparseTensor) -> None:
 
 
 def _require_coalesced(name: str, a: SparseTensor) -> None:
-    if not a._pattern.is_coalesced:
+    if not a._pattern.was_coalesced:
         raise OperandError(f"{name}: the tensor is not coalesced; call coalesce() first")
 
 

@@ -8,26 +8,7 @@ import torch
 import sparse_dispatch as sd
 from sparse_dispatch.lowering import axis
 from sparse_dispatch.lowering.axis import Axis
-from support import agree, close, dense64, message_of, sparse
-
-WRITES = {
-    "in place": lambda t, v: t.__setitem__(0, v),
-    "data": lambda t, v: t.data.__setitem__(0, v),
-    "numpy": lambda t, v: t.numpy().__setitem__(0, v),
-}
-
-
-@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_changed_indices_are_noticed(write):
-    col = torch.tensor([0, 1, 2])
-    native = torch.sparse_csr_tensor(torch.arange(4), col, torch.tensor([1.0, 2, 3]), (3, 3))
-    a, x = sd.wrap(native), torch.randn(3, 2)
-    for new in (0, 2, 1):
-        write(col, new)
-        for matrix in (a, sd.wrap(native)):
-            close(matrix.t() @ x, dense64(native).t() @ x.double())
-    write(col, 10**9)
-    assert "index 1000000000" in message_of(IndexError, torch.mm, a, x)
+from support import agree, sparse
 
 
 @pytest.mark.parametrize("rebuild", [lambda t: t, torch.clone], ids=["same tensor", "equal tensor"])

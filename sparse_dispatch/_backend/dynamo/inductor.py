@@ -13,8 +13,7 @@ from sparse_dispatch._backend import ordering, sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
-from sparse_dispatch.lowering.passes import run_joint_passes, run_post_grad_passes
-from sparse_dispatch.lowering.passes.name_sizes import name_sizes
+from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.sources import package_digest
 from sparse_dispatch.lowering.torch_internals import leaves
 
@@ -57,7 +56,7 @@ def configured(mode: str | None, options: Any) -> Any:
     cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
     inductor.config |= {
         "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), run_joint_passes),
-        "joint_custom_post_pass": _Passes(setting("joint_custom_post_pass"), name_sizes),
+        "joint_custom_post_pass": _Passes(setting("joint_custom_post_pass"), run_last_joint_passes),
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
     }

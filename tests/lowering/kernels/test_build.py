@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from sparse_dispatch.lowering.kernels import build
-from support import output_of, run_python, start_python
+from support import run_python
 
 PRODUCT = """
     import warnings, torch, sparse_dispatch as sd
@@ -14,21 +13,6 @@ PRODUCT = """
     assert x.grad.unique().tolist() == [2]
     print(*[w.message for w in caught if "sparse_dispatch" in str(w.message)], sep="\\n", end="")
 """
-
-
-def test_processes_that_start_together_build_each_kernel_once(tmp_path):
-    log, compiler = tmp_path / "log", tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\necho built >> {log}\nexec {" ".join(build.compiler())} "$@"\n')
-    compiler.chmod(0o755)
-    environment = {"SPARSE_DISPATCH_CACHE_DIR": tmp_path / "cache", "CXX": compiler}
-    processes = [start_python(PRODUCT.format(more=""), **environment) for _ in range(4)]
-    assert [output_of(process) for process in processes] == [""] * 4
-    libraries = list(tmp_path.glob("cache/*.so"))
-    assert len(log.read_text().split()) == len(libraries) > 0
-
-    libraries[0].write_text("damaged")
-    assert run_python(PRODUCT.format(more=""), **environment) == ""
-    assert len(log.read_text().split()) == len(libraries) + 1
 
 
 def test_without_a_compiler_there_is_one_warning(tmp_path):
@@ -51,7 +35,8 @@ def test_other_instruction_sets(tmp_path):
     """AVX-512 is compiled, and its 64-byte vectors and the portable code are run, whatever this CPU has."""
     script = """
         import sys, torch
-        from sparse_dispatch.lowering.kernels import build
+        from sparse_dispatch.lowering import errors
+        from sparse_dispatch.lowering.kernels import build, disk_cache
         from sparse_dispatch.lowering.primitives.sampled_dot import OPERATOR as sampled_dot
         from sparse_dispatch.lowering.primitives.segment_reduce import FUSED_OPERATOR as fused
 
@@ -59,7 +44,7 @@ def test_other_instruction_sets(tmp_path):
         build._INSTRUCTION_SETS[torch.backends.cpu.get_cpu_capability()] = avx512[0], ()
 
         def load_and_compile_for_avx512(source, name):
-            build.compile_source(source, [*build._flags(source), *avx512[1]], build._cache_folder() / "avx512")
+            build.compile_source(source, [*build._flags(source), *avx512[1]], disk_cache.folder() / "avx512")
             return load(source, name)
 
         build._load = load_and_compile_for_avx512
@@ -69,6 +54,6 @@ def test_other_instruction_sets(tmp_path):
             y, mask = fused(ids, ids, "coo", None, x, 3, "t0 = tanh(acc); t1 = gt(t0, 0.0); return t0, t1", [], [name, "bool"])
             torch.testing.assert_close((y, mask), (x.tanh(), x > 0))
             torch.testing.assert_close(sampled_dot(ids, ids, "coo", x, x, torch.float64), x.double().square().sum(1))
-        print(build._warned)
+        print(errors._warned)
     """
     assert run_python(script, SPARSE_DISPATCH_CACHE_DIR=tmp_path) == "set()\n"

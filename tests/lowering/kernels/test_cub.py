@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sparse_dispatch._check import compile_cuda
-from sparse_dispatch.lowering.kernels import build, cub
+from sparse_dispatch.lowering.kernels import cub
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 
 
@@ -22,7 +22,7 @@ def test_the_cuda_source_builds_and_reports_errors(tmp_path, capsys):
 def test_without_nvcc_there_is_a_warning(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(build, "_warned", set())
+    monkeypatch.setattr("sparse_dispatch.lowering.errors._warned", set())
     with pytest.warns(UserWarning, match="has no bin/nvcc. ATen's slower sort runs instead"):
         assert cub.library_for.__wrapped__(torch.device("cuda:0")) is None
 

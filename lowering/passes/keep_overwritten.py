@@ -1,0 +1,40 @@
+"""Keeps backward from reading an input that forward goes on to overwrite.
+
+before:  y = mul(index(x, ids), w); copy_(x, new)
+after:   old = clone(x); y = mul(index(old, ids), w); copy_(x, new)
+
+The partitioner takes inputs to be free, and would compute `index(x, ids)` again in backward, from the new
+values. It may not compute the copy again. If it does not save it either, Inductor removes it.
+"""
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from sparse_dispatch.lowering.passes.edges.forms import is_backward
+
+aten = torch.ops.aten
+
+
+def _keep(graph: Graph, x: Node, start: Node) -> None:
+    with graph.inserting_before(start), x.meta["val"].fake_mode:
+        old = graph.call_function(aten.clone.default, (x,))
+        old.meta = {"val": x.meta["val"].clone(), "recompute": CheckpointPolicy.MUST_SAVE}
+    for user in list(x.users):
+        if (
+            user is not old
+            and user.op != "output"
+            and not (user.target is aten.copy_.default and user.args[0] is x)
+        ):
+            user.replace_input_with(x, old)
+
+
+def keep_overwritten(graph: Graph) -> None:
+    if not any(map(is_backward, graph.nodes)):
+        return
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    inputs = [write.all_input_nodes[0] for write in writes if not is_backward(write)]
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    for x in dict.fromkeys(inputs):
+        if x.op == "placeholder":
+            _keep(graph, x, start)

@@ -1,0 +1,21 @@
+"""A seeded minute of `make fuzz`."""
+
+import pytest
+
+from fuzz.programs import check
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_eager(first):
+    for seed in range(first, first + 100):
+        check("eager", seed)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_lowered(seed):
+    check("lowered", seed)
+
+
+@pytest.mark.parametrize("seed", range(8, 12))
+def test_compiled(seed):
+    check("compiled", seed)
