@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+MINUTES ?= 30
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-opinfo test-sanitize test-gpu lint bench bench-gpu
+.PHONY: demo test test-all test-opinfo test-sanitize test-gpu fuzz lint bench bench-growth bench-gpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/lightgcn.py
@@ -17,6 +18,9 @@ test-all: $(VENV)/.test
 
 test-opinfo: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --every-sample tests/test_opinfo.py
+
+fuzz: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(MINUTES)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
 test-sanitize: $(VENV)/.test
@@ -33,15 +37,11 @@ lint: $(VENV)/.lint $(VENV)/.test
 
 # GRAPHS names more graphs as .npz files; see docs/performance.md.
 bench: $(VENV)/.benchmarks
-	$(BIN)/python benchmarks/spmm.py $(GRAPHS)
-	$(BIN)/python benchmarks/gcn.py $(GRAPHS)
-	$(BIN)/python benchmarks/embeddings.py
-	$(BIN)/python benchmarks/structure.py
-	$(BIN)/python benchmarks/fusion.py $(GRAPHS)
-	$(BIN)/python benchmarks/compile_time.py
-	$(BIN)/python benchmarks/pruned.py
-	$(BIN)/python benchmarks/cost_model.py
-	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/distributed.py
+	$(BIN)/python benchmarks/report.py $(GRAPHS)
+
+bench-growth: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/long_rows.py
 
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
@@ -51,7 +51,7 @@ test-gpu:
 
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py
-	$(PYTHON) benchmarks/embeddings.py --device cuda --seconds 1
+	$(PYTHON) benchmarks/report.py --device cuda --seconds 1 --suites embeddings
 
 # torch goes in first, or pip would pick the newest release for the project.
 $(VENV)/.torch:

@@ -5,7 +5,6 @@ It is used for A @ X, by the sparse and the dense kernel, and for A @ X @ W, in 
 """
 
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -106,7 +105,6 @@ def main() -> None:
     options = parser.parse_args()
     if options.device.type != "cpu":
         parser.error("the choice of kernel is made only on the CPU")
-    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
     torch.manual_seed(0)
     machine = calibration.measured(options.device)
     print(f"Median ms on {harness.describe_machine(options.device)}.\nMeasured rates:", end=" ")

@@ -1,12 +1,15 @@
-"""The sparse all-reduce beside gloo's own, and a DDP step beside stock DDP, with the bytes that each sends.
+"""The sparse all-reduce beside gloo's own, and a DDP step beside stock DDP.
 
-Run it as: torchrun --standalone --nproc-per-node 2 benchmarks/distributed.py
+`report.py` starts it on two processes. By itself, under torchrun, it also prints the bytes that a step sends.
 """
 
 import contextlib
 import io
-import warnings
-from collections.abc import Callable
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import harness
 import sparse_dispatch as sd
-from harness import OURS
+import table
+from harness import OURS, Line
 from sparse_dispatch.distributed import _traffic
 
 BAG = 10
@@ -38,7 +42,7 @@ def bytes_sent(function: Callable[[], Any]) -> int:
     return int(total) // dist.get_world_size()
 
 
-def median_ms(contenders: harness.Contenders, rounds: int) -> dict[str, float]:
+def sample_times(contenders: harness.Contenders, rounds: int) -> dict[str, list[float]]:
     """Each contender prepares a call, which is timed until the last rank is done.
 
     The harness's own loop would let each rank choose its number of calls.
@@ -48,12 +52,12 @@ def median_ms(contenders: harness.Contenders, rounds: int) -> dict[str, float]:
         for i, prepare in enumerate(contenders.values()):
             function = prepare()
             dist.barrier()
-            times[i, turn] = harness._seconds(function, 1)
+            times[i, turn] = harness.seconds_of(function)
     dist.all_reduce(times, dist.ReduceOp.MAX)
-    return dict(zip(contenders, (1000 * times.median(1).values).tolist(), strict=True))
+    return dict(zip(contenders, times.tolist(), strict=True))
 
 
-def all_reduce(ids: Tensor, rows: int, width: int, device: torch.device) -> None:
+def all_reduce(ids: Tensor, rows: int, width: int, device: torch.device, rounds: int) -> Iterator[Line]:
     def gradient(ids: Tensor) -> Tensor:
         return torch.sparse_coo_tensor(ids[None], torch.randn(len(ids), width), (rows, width)).to(device)
 
@@ -68,16 +72,11 @@ def all_reduce(ids: Tensor, rows: int, width: int, device: torch.device) -> None
         copy = x.clone()
         return lambda: reduce(copy) or copy
 
-    table = harness.Table("All-reduce", device, ["Gradient"], ["gloo"])
     for label, x in gradients.items():
         contenders = {OURS: partial(reduced, sd.distributed.all_reduce, sd.wrap(x))}
-        contenders[f"{OURS}, native"] = partial(reduced, sd.distributed.all_reduce, x)
-        if dist.get_backend() == "gloo":
-            contenders["gloo"] = partial(reduced, dist.all_reduce, x)
+        contenders["gloo"] = partial(reduced, dist.all_reduce, x)
         harness.check_agreement({name: [f()().coalesce().values()] for name, f in contenders.items()})
-        times = median_ms(contenders, 100)
-        table.add([label], times)
-        table.add([f"{label}, native"], {**times, OURS: times[f"{OURS}, native"]})
+        yield Line(f"All-reduce, {label}", 1.5, sample_times(contenders, rounds), {}, None)
 
 
 class Model(nn.Module):
@@ -91,7 +90,7 @@ class Model(nn.Module):
         return self.head(self.table(ids)).square().mean()
 
 
-def step(ids: Tensor, rows: int, width: int, device: torch.device, rounds: int) -> None:
+def step(ids: Tensor, rows: int, width: int, device: torch.device, rounds: int) -> Iterator[Line]:
     weight, bags = torch.randn(rows, width) / 10, ids.view(-1, BAG).to(device)
 
     def trainer(model: nn.Module, optimizer_type: Any, **options: Any) -> Callable[[], list[Tensor]]:
@@ -106,28 +105,25 @@ def step(ids: Tensor, rows: int, width: int, device: torch.device, rounds: int) 
 
         return call
 
-    contenders = {"dense DDP": trainer(Model(weight, False), torch.optim.SGD, gradient_as_bucket_view=True)}
-    if dist.get_backend() == "gloo":
-        contenders["sparse DDP"] = trainer(Model(weight, True), torch.optim.SGD)
-    contenders[OURS] = trainer(sd.wrap(Model(weight, True)), sd.optim.SGD)
+    contenders = {
+        "dense DDP": trainer(Model(weight, False), torch.optim.SGD, gradient_as_bucket_view=True),
+        "sparse DDP": trainer(Model(weight, True), torch.optim.SGD),
+        OURS: trainer(sd.wrap(Model(weight, True)), sd.optim.SGD),
+    }
     for _ in range(3):
         harness.check_agreement({name: f() for name, f in contenders.items()})
-    times = median_ms({name: lambda f=f: f for name, f in contenders.items()}, rounds)
-    harness.Table("SGD step", device, [], [name for name in contenders if name != OURS]).add([], times)
-    print(f"\n{times['dense DDP'] / times[OURS]:.0f}x as fast as dense DDP")
-    if dist.get_backend() == "gloo":
-        sent = {name: bytes_sent(f) for name, f in contenders.items()}
-        print("\nBytes that a rank sends in a step:", ", ".join(f"{name} {n:,}" for name, n in sent.items()))
-        print(f"{sent['dense DDP'] / sent[OURS]:.0f}x fewer than dense DDP")
-        print(f"The formula, for the table: {predicted(dist.get_world_size(), len(ids), rows, width):,.0f}")
+    for peer, target, turns in (("dense DDP", 10, rounds // 10), ("sparse DDP", None, rounds)):
+        times = sample_times({name: partial(contenders.get, name) for name in (peer, OURS)}, turns)
+        yield Line(f"SGD step, beside {peer}", target, times, {}, None)
+    sent = {name: bytes_sent(f) for name, f in contenders.items()}
+    print("Bytes that a rank sends in a step:", ", ".join(f"{name} {n:,}" for name, n in sent.items()))
+    formula = _traffic.bytes_sent(sizes_of(dist.get_world_size(), len(ids), rows, width))
+    print(f"{sent['dense DDP'] / sent[OURS]:.0f}x fewer than dense DDP")
+    print(f"The formula, for the table: {formula:,.0f}")
 
 
 def sizes_of(ranks: int, touched: int, rows: int, width: int) -> _traffic.Sizes:
     return _traffic.Sizes(ranks, touched, _traffic.uniform_union(ranks, touched, rows), rows, 4 * width, 4)
-
-
-def predicted(ranks: int, touched: int, rows: int, width: int) -> float:
-    return _traffic.bytes_sent(sizes_of(ranks, touched, rows, width))
 
 
 def projection(touched: int, rows: int, width: int) -> None:
@@ -142,27 +138,34 @@ def projection(touched: int, rows: int, width: int) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
+def lines(seconds: float) -> Iterator[Line]:
+    with tempfile.TemporaryDirectory() as folder:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        file = Path(folder, "lines.json")
+        subprocess.run([*torchrun, __file__, f"--seconds={seconds}", f"--save={file}"], check=True)
+        yield from (Line(*fields) for fields in json.loads(file.read_text()))
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--touched", type=float, default=0.005, help="the share of the rows, on each rank")
+    parser.add_argument("--save", type=Path, help="write the times there, as JSON, and print no table")
     options = parser.parse_args()
     if not dist.is_torchelastic_launched():
         parser.error("start it with torchrun")
-    warnings.filterwarnings("ignore", "Sparse invariant checks")
-    dist.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
-    if options.device.type == "cuda":
-        torch.cuda.set_device(dist.get_node_local_rank())
+    dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
     ids = torch.randperm(options.rows)[: max(1, int(options.rows * options.touched) // BAG) * BAG]
+    problem = ids, options.rows, options.width, options.device, max(10, round(50 * options.seconds))
     with contextlib.redirect_stdout(io.StringIO()) if dist.get_rank() else contextlib.nullcontext():
-        print(
-            f"{dist.get_world_size()} ranks, each on {len(ids):,} rows of {options.rows:,} x {options.width}"
-        )
-        all_reduce(ids, options.rows, options.width, options.device)
-        step(ids, options.rows, options.width, options.device, max(1, round(5 * options.seconds)))
-        projection(len(ids), options.rows, options.width)
+        found = [*all_reduce(*problem), *step(*problem)]
+        if not options.save:
+            print("", *table.HEADER, *map(table.row_of, found), sep="\n")
+            projection(len(ids), options.rows, options.width)
+        elif dist.get_rank() == 0:
+            options.save.write_text(json.dumps(found))
     dist.destroy_process_group()
 
 

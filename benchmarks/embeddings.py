@@ -1,23 +1,23 @@
 """A whole training step of embedding tables: lookup, backward and update, with new ids in each step."""
 
-import gc
 import importlib.util
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-import harness
 import sparse_dispatch as sd
+from harness import OURS, Comparison, Workload
 
 LEARNING_RATE, EPS = 0.05, 1e-6
-STOCK, FBGEMM, EAGER = "stock PyTorch", "FBGEMM", "sparse_dispatch, eager"
+STOCK, FBGEMM = "torch", "FBGEMM"
 
 
-class Workload(NamedTuple):
+class Model(NamedTuple):
     optimizer: str = "Adagrad"
     dtype: torch.dtype = torch.float32
     bag: int = 20
@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     rows: int = 500_000
     width: int = 64
     batch: int = 2048
+    is_compiled: bool = True
 
 
 class Trainer(NamedTuple):
@@ -32,7 +33,7 @@ class Trainer(NamedTuple):
     weights: list[Tensor]
 
 
-def id_batches(work: Workload, device: torch.device, count: int = 64) -> list[Tensor]:
+def id_batches(work: Model, device: torch.device, count: int) -> list[Tensor]:
     """Tables x ids. The row of rank r comes in proportion to 1 / r^1.05; ranks are shuffled over the rows."""
     torch.manual_seed(0)
     cumulative = (torch.arange(1, work.rows + 1, dtype=torch.float64) ** -1.05).cumsum(0)
@@ -41,7 +42,7 @@ def id_batches(work: Workload, device: torch.device, count: int = 64) -> list[Te
 
 
 class Tables(nn.Module):
-    def __init__(self, work: Workload) -> None:
+    def __init__(self, work: Model) -> None:
         super().__init__()
         self.bags = nn.ModuleList(
             nn.EmbeddingBag(work.rows, work.width, mode="sum", sparse=True, dtype=work.dtype)
@@ -52,7 +53,7 @@ class Tables(nn.Module):
         return torch.cat([bag(ids[i], offsets) for i, bag in enumerate(self.bags)], 1)
 
 
-def _plain_model(work: Workload, grad: Tensor, kind: Any, convert: Callable[[nn.Module], Any]) -> Trainer:
+def _plain_model(work: Model, grad: Tensor, kind: Any, convert: Callable[[nn.Module], Any]) -> Trainer:
     model = Tables(work).to(grad.device)
     optimizer = kind(model.parameters(), lr=LEARNING_RATE, eps=EPS)
     run, offsets = convert(model), torch.arange(work.batch, device=grad.device) * work.bag
@@ -65,7 +66,7 @@ def _plain_model(work: Workload, grad: Tensor, kind: Any, convert: Callable[[nn.
     return Trainer(step, [p.detach() for p in model.parameters()])
 
 
-def _fbgemm(work: Workload, grad: Tensor) -> Trainer:
+def _fbgemm(work: Model, grad: Tensor) -> Trainer:
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
     from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
         ComputeDevice,
@@ -89,77 +90,49 @@ def _fbgemm(work: Workload, grad: Tensor) -> Trainer:
     )
 
 
-def trainers(work: Workload, device: torch.device, peers: bool) -> dict[str, Trainer]:
+def trainers(work: Model, device: torch.device, with_peers: bool) -> dict[str, Trainer]:
     """All start from the same weights."""
-    torch.compiler.reset()
     grad = torch.randn(work.batch, work.tables * work.width, device=device).to(work.dtype)
-    ours = getattr(sd.optim, work.optimizer)
-    made = {harness.OURS: _plain_model(work, grad, ours, lambda model: sd.compile(model, fullgraph=True))}
-    if peers:
-        made[EAGER] = _plain_model(work, grad, ours, sd.wrap)
+    convert = partial(sd.compile, fullgraph=True, dynamic=False) if work.is_compiled else sd.wrap
+    made = {OURS: _plain_model(work, grad, getattr(sd.optim, work.optimizer), convert)}
+    if with_peers:
         if stock := {"Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}.get(work.optimizer):
             made[STOCK] = _plain_model(work, grad, stock, lambda model: model)
         fbgemm_can = work.dtype == torch.float32 and work.optimizer != "Adam"  # it has neither on the CPU
         if fbgemm_can and importlib.util.find_spec("fbgemm_gpu"):
             made[FBGEMM] = _fbgemm(work, grad)
     for trainer in made.values():
-        for table, original in zip(trainer.weights, made[harness.OURS].weights, strict=True):
+        for table, original in zip(trainer.weights, made[OURS].weights, strict=True):
             table.copy_(original)
     return made
 
 
-def _stepping(trainer: Trainer, batches: list[Tensor]) -> Callable[[], Any]:
-    stream: Iterator[Tensor] = itertools.cycle(batches)
-    return lambda: trainer.step(next(stream))
-
-
-def compare(work: Workload, device: torch.device, seconds: float) -> dict[str, float]:
-    batches, made = id_batches(work, device), trainers(work, device, peers=True)
+def make(work: Model, device: torch.device, scale: int, with_peers: bool) -> Workload:
+    work = work._replace(batch=work.batch * scale)
+    batches, made = id_batches(work, device, 64 // scale), trainers(work, device, with_peers)
     touched = batches[0][0].unique()
-    before = made[harness.OURS].weights[0][touched].double()
-    for trainer, ids in itertools.product(made.values(), batches[:3]):
-        trainer.step(ids)
-    changes = {name: [trainer.weights[0][touched] - before] for name, trainer in made.items()}
-    if work.dtype != torch.float32:
-        del changes[STOCK]  # it sums duplicates in half precision, so it times the step but gets it wrong
+    before = made[OURS].weights[0][touched].double()
+
+    def changes(name: str, _: None) -> list[Tensor]:
+        if name == STOCK and work.dtype != torch.float32:
+            return []  # it sums duplicates in half precision, so it times the step but gets it wrong
+        for ids in batches[1:3]:
+            made[name].step(ids)
+        return [made[name].weights[0][touched] - before]
+
+    state = {"Adagrad": 4 * work.width, "RowwiseAdagrad": 4, "Adam": 8 * work.width}[work.optimizer]
+    row = work.width * work.dtype.itemsize
+    moved = 2 * work.tables * (len(touched) * (row + state) + work.batch * row)
+    steps = {name: partial(next, map(x.step, itertools.cycle(batches))) for name, x in made.items()}
     # Where a gradient is near eps, SparseAdam's place for eps moves a single step by up to its whole size.
-    harness.check_agreement(changes, tolerance=0.5 if work.optimizer == "Adam" else 1e-2)
-    return harness.median_ms({name: _stepping(trainer, batches) for name, trainer in made.items()}, seconds)
+    return Workload(steps, [batches[0], moved], changes, 0.5 if work.optimizer == "Adam" else 1e-2)
 
 
-def compare_heights(device: torch.device, seconds: float) -> None:
-    steps = {}
-    for work in (Workload(tables=4), Workload(tables=4, rows=5_000_000)):
-        steps[f"{work.rows:,}"] = _stepping(
-            trainers(work, device, False)[harness.OURS], id_batches(work, device)
-        )
-    times = harness.median_ms(steps, seconds)
-    allocated = {rows: harness.allocations(step).total for rows, step in steps.items()}
-    print("\nFour tables, compiled, with Adagrad.\n")
-    print("| Rows | Median ms | MB allocated in a step |\n|---|---|---|")
-    for rows, ms in times.items():
-        print(f"| {rows} | {ms:.3g} | {allocated[rows] / 1e6:.1f} |")
-
-
-def main() -> None:
-    options = harness.parser(__doc__).parse_args()
-    warnings.filterwarnings("ignore", "Sparse invariant checks")
-    title = "A step on 8 tables of 500,000 x 64, batch 2,048"
-    table = harness.Table(title, options.device, ["Optimizer", "Dtype", "Ids a bag"], [STOCK, FBGEMM, EAGER])
-    variants = [
-        {},
-        {"dtype": torch.bfloat16},
-        {"optimizer": "RowwiseAdagrad"},
-        {"optimizer": "Adam"},
-        {"bag": 1},
-    ]
-    for work in (Workload(**variant) for variant in variants):
-        labels = [work.optimizer, str(work.dtype).removeprefix("torch."), work.bag]
-        table.add(labels, compare(work, options.device, options.seconds))
-        torch.compiler.reset()
-        gc.collect()
-    compare_heights(options.device, options.seconds)
-
-
-if __name__ == "__main__":
-    main()
+def comparisons(files: list[Path], device: torch.device) -> Iterator[Comparison]:
+    yield Comparison("Tables, Adagrad", partial(make, Model(), device), 2.5)
+    yield Comparison("Tables, Adagrad, eager", partial(make, Model(is_compiled=False), device))
+    yield Comparison("Tables, Adagrad, bfloat16", partial(make, Model(dtype=torch.bfloat16), device))
+    yield Comparison("Tables, Adagrad, one id a bag", partial(make, Model(bag=1), device))
+    yield Comparison("Tables, Adam", partial(make, Model("Adam"), device))
+    if importlib.util.find_spec("fbgemm_gpu"):  # its only peer
+        yield Comparison("Tables, row-wise Adagrad", partial(make, Model("RowwiseAdagrad"), device))

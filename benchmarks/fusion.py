@@ -4,16 +4,15 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric import nn as layers
 
-import harness
 import sparse_dispatch as sd
-from graphs import as_torch, power_law
+from graphs import POWER_LAW, adjacency, as_torch, power_law
+from harness import OURS, Comparison, Workload
 
 WIDTH = 64
 LAYERS: dict[str, Callable[[], nn.Module]] = {
@@ -23,18 +22,17 @@ LAYERS: dict[str, Callable[[], nn.Module]] = {
     "GATv2Conv": lambda: layers.GATv2Conv(WIDTH, 16, heads=4),
     "TransformerConv": lambda: layers.TransformerConv(WIDTH, 16, heads=4),
 }
-PEERS = ["PyG eager", "PyG with Inductor"]
+TARGETS = {"GATConv": 3, "GCNConv": 2, "SAGEConv": 2}
 
 
-def edge_lists(files: list[Path]) -> Iterator[tuple[str, int, Tensor]]:
-    """The generated edges are in no order."""
-    a = power_law(60_000, 975_000).tocoo()
+def _edge_list(source: Path | None, scale: int) -> tuple[int, Tensor]:
+    """And the number of nodes. The generated edges are in no order."""
+    if source is not POWER_LAW:
+        data = np.load(source)
+        return len(data["labels"]), torch.from_numpy(data["edge_index"])
+    a = power_law(60_000 * scale, 975_000 * scale).tocoo()
     edges = torch.from_numpy(np.stack(a.coords)[:, a.row != a.col]).long()
-    yield "power law", a.shape[0], edges[:, torch.randperm(edges.size(1))[:900_000]].contiguous()
-    for path in files:
-        data = np.load(path)
-        if "edge_index" in data:
-            yield path.stem, len(data["labels"]), torch.from_numpy(data["edge_index"])
+    return a.shape[0], edges[:, torch.randperm(edges.size(1))[: 900_000 * scale]].contiguous()
 
 
 def step(model: nn.Module, x: Tensor, edges: Iterator[Tensor], grad: Tensor) -> list[Tensor]:
@@ -42,61 +40,51 @@ def step(model: nn.Module, x: Tensor, edges: Iterator[Tensor], grad: Tensor) -> 
     return [output.detach(), *torch.autograd.grad(output, [x, *model.parameters()], grad)]
 
 
-def time_layers(options: Any) -> None:
-    labels = ["Layer", "Graph", "Edges", "Peak memory over the least peer's"]
-    table = harness.Table("PyG layers, forward and backward", options.device, labels, PEERS)
-    for (graph, nodes, edges), name in itertools.product(edge_lists(options.files), options.layers):
-        torch.compiler.reset()
-        model, edges = LAYERS[name]().to(options.device), edges.to(options.device)
-        x, grad = torch.randn(2, nodes, WIDTH, device=options.device).unbind()
-        models = {
-            PEERS[0]: model,
-            PEERS[1]: torch.compile(model, fullgraph=True),
-            harness.OURS: torch.compile(model, backend="sparse_dispatch", fullgraph=True),
-        }
-        # More lists than any cache holds stand for edges that are new in each step.
-        orders = [torch.randperm(edges.size(1)) for _ in range(12 * options.new_edges)]
-        lists = [edges[:, order] for order in orders] or [edges]
-        x.requires_grad_()
-        contenders = {peer: partial(step, m, x, itertools.cycle(lists), grad) for peer, m in models.items()}
-        results = {peer: run() for peer, run in contenders.items()}
-        harness.check_agreement(
-            {peer: [y, torch.cat([g.flatten() for g in rest])] for peer, (y, *rest) in results.items()}
+def _output_and_gradients(_: str, results: list[Tensor]) -> list[Tensor]:
+    return [results[0], torch.cat([grad.flatten() for grad in results[1:]])]
+
+
+def _layer(
+    name: str, source: Path | None, new_edges: bool, device: torch.device, scale: int, with_peers: bool
+) -> Workload:
+    nodes, edges = _edge_list(source, scale)
+    model, edges = LAYERS[name]().to(device), edges.to(device)
+    x, grad = torch.randn(2, nodes, WIDTH, device=device).unbind()
+    models = {OURS: torch.compile(model, backend="sparse_dispatch", fullgraph=True, dynamic=False)}
+    if with_peers:
+        models |= {"PyG": model, "PyG with Inductor": torch.compile(model, fullgraph=True)}
+    # Each step copies other edges into the buffer, in more orders than any cache holds.
+    orders = [edges[:, torch.randperm(edges.size(1))] for _ in range(12 * new_edges)]
+    lists = {
+        peer: map(edges.copy_, itertools.cycle(orders)) if orders else itertools.repeat(edges)
+        for peer in models
+    }
+    x.requires_grad_()
+    contenders = {peer: partial(step, m, x, lists[peer], grad) for peer, m in models.items()}
+    return Workload(contenders, [edges, x, grad], _output_and_gradients)
+
+
+def _operator(samples: bool, device: torch.device, scale: int, with_peers: bool) -> Workload:
+    a = as_torch(adjacency(POWER_LAW, scale), torch.int64, device)
+    if samples:
+        p, q = dense = torch.randn(2, a.size(0), WIDTH, device=device).unbind()
+        function = partial(torch.sparse.sampled_addmm, mat1=p, mat2=q.t(), beta=0)
+    else:
+        a, dense, function = a.to_sparse_coo(), (), partial(torch.sparse.softmax, dim=1)
+    operands = {OURS: sd.wrap(a)} | ({"torch": a} if with_peers else {})
+    return Workload({peer: lambda x=x: function(x).values() for peer, x in operands.items()}, [a, *dense])
+
+
+def comparisons(files: list[Path], device: torch.device) -> Iterator[Comparison]:
+    for name in LAYERS:
+        yield Comparison(
+            f"{name}, power law", partial(_layer, name, POWER_LAW, False, device), TARGETS.get(name)
         )
-        del results
-        peaks = {peer: harness.allocations(run).peak for peer, run in contenders.items()}
-        memory = f"{peaks[harness.OURS] / min(peaks[peer] for peer in PEERS):.2f}x"
-        times = harness.median_ms(contenders, options.seconds, options.rounds)
-        table.add([name, graph, "new" if options.new_edges else "fixed", memory], times)
-
-
-def time_operators(options: Any) -> None:
-    a = as_torch(power_law(), torch.int64, options.device)
-    coo, (p, q) = a.to_sparse_coo(), torch.randn(2, a.size(0), WIDTH, device=options.device)
-    table = harness.Table(f"Eager operators on {a._nnz():,} entries", options.device, ["Work"], ["torch"])
-    for name, matrix, function in [
-        ("Sparse softmax", coo, lambda a: torch.sparse.softmax(a, 1)),
-        (f"SDDMM, width {WIDTH}", a, lambda a: torch.sparse.sampled_addmm(a, p, q.t(), beta=0)),
-    ]:
-        contenders = {"torch": partial(function, matrix), harness.OURS: partial(function, sd.wrap(matrix))}
-        harness.check_agreement({peer: [run().values()] for peer, run in contenders.items()})
-        table.add([name], harness.median_ms(contenders, options.seconds, options.rounds))
-
-
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="more graphs, as .npz")
-    parser.add_argument("--layers", nargs="*", choices=LAYERS, default=list(LAYERS))
-    parser.add_argument("--new-edges", action="store_true", help="give each step edges in a new order")
-    parser.add_argument("--no-operators", action="store_true")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    if options.layers:
-        time_layers(options)
-    if not options.no_operators:
-        time_operators(options)
-
-
-if __name__ == "__main__":
-    main()
+    yield Comparison(
+        "SAGEConv, power law, new edges", partial(_layer, "SAGEConv", POWER_LAW, True, device), 1
+    )
+    for source in (path for path in files if "edge_index" in np.load(path)):
+        for name in TARGETS:
+            yield Comparison(f"{name}, {source.stem}", partial(_layer, name, source, False, device))
+    yield Comparison("Sparse softmax, power law", partial(_operator, False, device), 5)
+    yield Comparison(f"SDDMM, power law, width {WIDTH}", partial(_operator, True, device), 1.5)

@@ -1,6 +1,6 @@
 """A two-layer GCN, forward and backward, in float32. All three layers of features have the same width."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 
-import harness
-from graphs import as_torch, graphs
+from graphs import POWER_LAW, WIDTHS, adjacency, as_torch, label_of
+from harness import OURS, Comparison, Workload
 
 
 class Layer(nn.Linear):
@@ -35,33 +35,24 @@ def step(model: nn.Module, grad: Tensor, *inputs: Any) -> list[Tensor]:
     return [output.detach(), *torch.autograd.grad(output, list(model.parameters()), grad)]
 
 
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="more graphs, as .npz")
-    parser.add_argument("--widths", nargs="+", type=int, default=[16, 64, 256])
-    options = parser.parse_args()
-    peers = ["torch CSR, int32", "torch CSR, int64", "PyG EdgeIndex"]
-    table = harness.Table("Two-layer GCN, forward and backward", options.device, ["Graph", "Width"], peers)
-    for name, a in graphs(options.files):
-        narrow, wide = (as_torch(a, dtype, options.device) for dtype in (torch.int32, torch.int64))
-        ids = wide.to_sparse_coo().indices()
-        edges = EdgeIndex(ids, sparse_size=a.shape, sort_order="row").fill_cache_()
-        for width in options.widths:
-            torch.compiler.reset()
-            torch.manual_seed(0)
-            model = GCN(width).to(options.device)
-            compiled = torch.compile(model, backend="sparse_dispatch", fullgraph=True)
-            x, grad = torch.randn(2, a.shape[0], width, device=options.device)
-            contenders = {
-                peers[0]: partial(step, model, grad, narrow, x),
-                peers[1]: partial(step, model, grad, wide, x),
-                peers[2]: partial(step, model, grad, edges, x, wide.values()),
-                harness.OURS: partial(step, compiled, grad, wide, x),
-            }
-            # A ReLU whose input is within rounding of zero may go either way, and moves a gradient.
-            harness.check_agreement({peer: run() for peer, run in contenders.items()}, tolerance=1e-2)
-            table.add([name, width], harness.median_ms(contenders, options.seconds))
+def _make(source: Path | None, width: int, device: torch.device, scale: int, with_peers: bool) -> Workload:
+    a, model = adjacency(source, scale), GCN(width).to(device)
+    wide, (x, grad) = as_torch(a, torch.int64, device), torch.randn(2, a.shape[0], width, device=device)
+    compiled = torch.compile(model, backend="sparse_dispatch", fullgraph=True, dynamic=False)
+    contenders = {OURS: partial(step, compiled, grad, wide, x)}
+    if with_peers:
+        edges = EdgeIndex(wide.to_sparse_coo().indices(), sparse_size=a.shape, sort_order="row").fill_cache_()
+        contenders["torch, int32"] = partial(step, model, grad, as_torch(a, torch.int32, device), x)
+        contenders["torch, int64"] = partial(step, model, grad, wide, x)
+        contenders["PyG EdgeIndex"] = partial(step, model, grad, edges, x, wide.values())
+    # A ReLU whose input is within rounding of zero may go either way, and moves a gradient.
+    return Workload(contenders, [wide, x, grad], tolerance=1e-2)
 
 
-if __name__ == "__main__":
-    main()
+def comparisons(files: list[Path], device: torch.device) -> Iterator[Comparison]:
+    for source in (POWER_LAW, *files):
+        for width in WIDTHS:
+            target = 1.6 if (source, width) == (POWER_LAW, 64) else None
+            yield Comparison(
+                f"GCN, {label_of(source)}, width {width}", partial(_make, source, width, device), target
+            )

@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import matmul
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 import harness
 import sparse_dispatch as sd
+import table
 from sparse_dispatch.lowering.kernels.indices import sort_keys
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
@@ -99,9 +99,7 @@ def kernels(a: Tensor) -> Iterator[tuple[str, Callable[[], Any], list[Tensor], b
 
 
 def report_bandwidth(a: Tensor, seconds: float) -> None:
-    source = torch.randn(1 << 28 if a.is_cuda else 1 << 24, device=a.device)
-    copy_ms = harness.median_ms({"copy": partial(torch.empty_like(source).copy_, source)}, seconds)["copy"]
-    ceiling = 2 * source.nbytes / copy_ms / 1e6
+    ceiling = harness.copy_bandwidth(a.device) / 1e9
     print(f"\nKernels on {harness.describe_machine(a.device)}, where a copy moves {ceiling:,.0f} GB/s.")
     print(f"Each input and output counts once. Times include checking the indices; the width is {WIDTH}.\n")
     print("| Kernel | Median ms | GB/s | Share of a copy's |\n|---|---|---|---|")
@@ -220,17 +218,26 @@ def main() -> None:
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
     a = power_law(options.nodes, options.edges, options.device)
     report_bandwidth(a, options.seconds)
-    title = f"A power-law graph of {a.size(0):,} nodes and {a._nnz():,} edges, in float32"
-    table = harness.Table(title, options.device, ["Work"], [TORCH, PYG, GRAPHS])
+    print(f"\nA power-law graph of {a.size(0):,} nodes and {a._nnz():,} edges, in float32.\n")
+    print(*table.HEADER, sep="\n")
+
+    def report(name: str, contenders: Contenders) -> None:
+        times = harness.sample_times(contenders, options.seconds)
+        for ours in (key for key in times if key.startswith(harness.OURS)):
+            line = harness.Line(
+                name + ours.removeprefix(harness.OURS), None, times | {harness.OURS: times[ours]}, {}, None
+            )
+            print(table.row_of(line), flush=True)
+
     for name, contenders in operators(a):
         harness.check_agreement({peer: _fingerprint(run()) for peer, run in contenders.items()})
-        table.add([name], harness.median_ms(contenders, options.seconds))
+        report(name, contenders)
     for name, contenders in models(a):
-        harness.check_agreement({peer: [run()[0].clone()] for peer, run in contenders.items()})
-        table.add([name], harness.median_ms(contenders, options.seconds))
+        for _ in range(3):  # a CUDA graph is captured in the third call
+            harness.check_agreement({peer: [run()[0].clone()] for peer, run in contenders.items()})
+        report(name, contenders)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """The graphs of the benchmarks, as normalised adjacency matrices."""
 
-from collections.abc import Iterator
+import functools
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 import torch
+
+POWER_LAW = None  # in place of a file
+WIDTHS = (16, 64, 256)
 
 
 def _normalised(row: np.ndarray, col: np.ndarray, nodes: int) -> scipy.sparse.csr_array:
@@ -18,7 +21,8 @@ def _normalised(row: np.ndarray, col: np.ndarray, nodes: int) -> scipy.sparse.cs
     return a
 
 
-def power_law(nodes: int = 170_000, edges: int = 2_400_000) -> scipy.sparse.csr_array:
+@functools.cache
+def power_law(nodes: int, edges: int) -> scipy.sparse.csr_array:
     """Chung-Lu, with degrees of exponent 2.5. Node ids are shuffled, so that they give no locality."""
     random = np.random.default_rng(0)
     weights = random.permutation(np.arange(1, nodes + 1) ** (-2 / 3))
@@ -35,10 +39,13 @@ def _from_file(path: Path) -> scipy.sparse.csr_array:
     return _normalised(row, users + data["train_indices"].astype(np.int64), users + items)
 
 
-def graphs(files: list[Path]) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
-    yield "power law", power_law()
-    for path in files:
-        yield path.stem, _from_file(path)
+def adjacency(source: Path | None, scale: int = 1) -> scipy.sparse.csr_array:
+    """Only the generated graph has other sizes."""
+    return power_law(170_000 * scale, 2_400_000 * scale) if source is POWER_LAW else _from_file(source)
+
+
+def label_of(source: Path | None) -> str:
+    return "power law" if source is POWER_LAW else source.stem
 
 
 def as_torch(a: scipy.sparse.csr_array, index_dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -1,22 +1,58 @@
 """Times contenders side by side, after checking that they agree."""
 
 import argparse
+import gc
 import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+import tracemalloc
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
+import sparse_dispatch as sd
 
 OURS = "sparse_dispatch"
 
 Contenders = Mapping[str, Callable[[], Any]]
 
 
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+class Workload(NamedTuple):
+    contenders: Contenders
+    operands: Sequence[Tensor | int]  # what a call must read, or a number of bytes
+    comparable: Callable[[str, Any], Iterable[Any]] = lambda _, result: _as_list(result)
+    tolerance: float = 1e-3
+
+
+class Comparison(NamedTuple):
+    """make(scale, with_peers) builds the workload at `scale` times its size."""
+
+    name: str
+    make: Callable[[int, bool], Workload]
+    target: float | None = None  # the least speed-up
+
+
+class Line(NamedTuple):
+    """Of the report. Times are in seconds, and all else in bytes."""
+
+    name: str
+    target: float | None
+    times: dict[str, list[float]]
+    peaks: dict[str, int]
+    moved: int | None
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
+    warnings.filterwarnings("ignore", "Sparse (... tensor support|invariant checks)")
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--device", type=torch.device, default="cpu")
     arguments.add_argument("--seconds", type=float, default=3, help="least time spent on each line")
@@ -25,29 +61,24 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+        return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(": ")[2] for line in lines if "model name" in line), platform.machine())
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
 def check_agreement(results: Mapping[str, Iterable[Any]], tolerance: float = 1e-3) -> None:
     """Each result must lie within `tolerance` of ours, relative to the largest value."""
     for name, tensors in results.items():
-        for theirs, ours in zip(tensors, results[OURS], strict=True):
-            theirs, ours = torch.as_tensor(theirs).cpu().double(), ours.cpu().double()
-            torch.testing.assert_close(
-                theirs,
-                ours,
-                rtol=0,
-                atol=tolerance * ours.abs().max().item(),
-                msg=lambda problem, name=name: f"{name} disagrees: {problem}",
-            )
+        for theirs, ours in zip(tensors, results[OURS], strict=True) if name != OURS else ():
+            theirs, ours = (torch.as_tensor(x).detach().cpu() for x in (theirs, ours))
+            error, largest = (theirs - ours).abs().max(), ours.abs().max()
+            if theirs.shape != ours.shape or not error <= tolerance * largest:
+                raise AssertionError(f"{name} disagrees by {error:.3g}, in values of up to {largest:.3g}")
 
 
-def _seconds(function: Callable[[], Any], calls: int) -> float:
+def seconds_of(function: Callable[[], Any], calls: int = 1) -> float:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
     start = time.perf_counter()
@@ -57,46 +88,77 @@ def _seconds(function: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def median_ms(contenders: Contenders, seconds: float, least_rounds: int = 7) -> dict[str, float]:
-    """The contenders take turns, so that a slow spell of the machine hits them all."""
-    calls = {name: max(1, int(0.01 / min(_seconds(f, 1), _seconds(f, 1)))) for name, f in contenders.items()}
+def fastest_peer(times: Mapping[str, Sequence[float]]) -> str:
+    return min(
+        (name for name in times if not name.startswith(OURS)), key=lambda x: statistics.median(times[x])
+    )
+
+
+def sample_times(contenders: Contenders, seconds: float, least_rounds: int = 5) -> dict[str, list[float]]:
+    """The contenders have run before. They take turns, so that a slow spell of the machine hits them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    deadline = time.perf_counter() + seconds
-    while min(map(len, times.values())) < least_rounds or time.perf_counter() < deadline:
+    calls, deadline = dict.fromkeys(contenders, 1), time.perf_counter() + seconds
+    for turn in itertools.count():
+        if turn >= least_rounds and time.perf_counter() > deadline:
+            break
         for name, function in contenders.items():
-            times[name].append(_seconds(function, calls[name]))
-    return {name: 1000 * statistics.median(samples) for name, samples in times.items()}
+            times[name].append(seconds_of(function, calls[name]))
+            calls[name] = max(1, int(0.01 / min(times[name])))
+    return times
 
 
-class Allocations(NamedTuple):
-    total: int
-    peak: int
-
-
-def allocations(function: Callable[[], Any]) -> Allocations:
-    """The bytes that one call takes from torch's allocators."""
-    with torch.profiler.profile(profile_memory=True) as profile:
+def median_ms(contenders: Contenders, seconds: float) -> dict[str, float]:
+    for function in contenders.values():
         function()
+    return {name: 1000 * statistics.median(x) for name, x in sample_times(contenders, seconds, 7).items()}
+
+
+def peak_bytes(function: Callable[[], Any]) -> int:
+    """The most that one call holds of what it takes from torch's allocators, and from NumPy's."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        function()
+        by_numpy = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = [event.nbytes() for event in events if event.name() == "[memory]"]
-    return Allocations(sum(n for n in changes if n > 0), max(itertools.accumulate(changes), default=0))
+    return max(by_numpy, *itertools.accumulate(changes, initial=0))
 
 
-class Table:
-    """Markdown, printed a line at a time."""
-
-    def __init__(self, title: str, device: torch.device, labels: list[str], peers: list[str]) -> None:
-        self.names = [*peers, OURS]
-        columns = [*labels, *self.names, "Speed-up"]
-        print(f"\n{title}. Median ms on {describe_machine(device)}.\n")
-        print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
-
-    def add(self, labels: list[Any], times: Mapping[str, float]) -> None:
-        fastest_peer = min((ms for name, ms in times.items() if not name.startswith(OURS)), default=None)
-        cells = [_digits(times[name]) if name in times else "" for name in self.names]
-        ratio = f"{fastest_peer / times[OURS]:.2f}x" if fastest_peer else ""
-        print(f"| {' | '.join(map(str, [*labels, *cells, ratio]))} |", flush=True)
+def bytes_of(x: Tensor | int | None) -> int:
+    if not sd.is_sparse(x):
+        return x.nbytes if isinstance(x, Tensor) else x or 0
+    a = sd.wrap(x)
+    return sum(t.nbytes for t in (a._stored, *a._pattern.index_parts))
 
 
-def _digits(ms: float) -> str:
-    return f"{ms:.0f}" if ms >= 100 else f"{ms:.3g}"
+def bytes_moved(work: Workload, result: Any) -> int:
+    """Each operand and each result counts once, so no code could move less."""
+    return sum(map(bytes_of, [*work.operands, *_as_list(result)]))
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second, by the quickest of several copies that fit in no cache."""
+    source = torch.ones(1 << 28 if device.type == "cuda" else 1 << 26, device=device)
+    target = torch.zeros_like(source)
+    return 2 * source.nbytes / min(sample_times({"copy": lambda: target.copy_(source)}, 1)["copy"])
+
+
+def measure(comparison: Comparison, seconds: float) -> Line:
+    torch.compiler.reset()
+    gc.collect()
+    torch.manual_seed(0)
+    work, compared = comparison.make(1, True), {}
+    for name, function in work.contenders.items():
+        compared[name] = list(work.comparable(name, result := function()))
+        if name == OURS:
+            moved = bytes_moved(work, result)
+    check_agreement({name: x for name, x in compared.items() if x}, work.tolerance)
+    del compared, result
+    # A peer that takes twice as long as another, twice, is timed no further.
+    first = sample_times(work.contenders, 0, 2)
+    limit = 2 * min(first[fastest_peer(first)])
+    close = {name: f for name, f in work.contenders.items() if name == OURS or min(first[name]) < limit}
+    times = sample_times(close, seconds)
+    peaks = {name: peak_bytes(close[name]) for name in (fastest_peer(times), OURS)}
+    return Line(comparison.name, comparison.target, first | times, peaks, moved)

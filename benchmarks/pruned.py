@@ -1,80 +1,81 @@
 """Eager F.linear with a pruned weight and a bias, in float32."""
 
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-import harness
 import sparse_dispatch as sd
+from harness import OURS, Comparison, Workload
 
-# Outputs, inputs, the side of a block, the share that is kept, and the rows of the input.
+
+class Case(NamedTuple):
+    side: int  # of a block
+    share: float  # that is kept
+    rows: int = 1024
+    backward: bool = False
+    outputs: int = 3072
+    inputs: int = 768
+
+    def __str__(self) -> str:
+        kept = f"{self.share:.0%} of " + (f"{self.side} x {self.side} blocks" if self.side > 1 else "weights")
+        details = [f"{self.rows} row{'s' * (self.rows > 1)}"] * (self.rows != 1024) + [
+            "backward"
+        ] * self.backward
+        return ", ".join(["Linear", kept, *details, *[f"{self.inputs} inputs"] * (self.inputs != 768)])
+
+
 CASES = [
-    (3072, 768, 32, 0.1, 1024),
-    (768, 3072, 32, 0.1, 1024),
-    (3072, 768, 32, 0.5, 1024),
-    (3072, 768, 4, 0.1, 1024),
-    (3072, 768, 32, 0.1, 16),
-    (3072, 768, 32, 0.1, 1),
-    (3072, 768, 1, 0.1, 1024),
-    (768, 3072, 1, 0.1, 1024),
-    (3072, 768, 1, 0.05, 1024),
-    (3072, 768, 1, 0.01, 1024),
-    (3072, 768, 1, 0.1, 16),
-    (3072, 768, 1, 0.1, 1),
+    Case(32, 0.1),
+    Case(32, 0.1, outputs=768, inputs=3072),
+    Case(32, 0.5),
+    Case(4, 0.1),
+    Case(32, 0.1, 16),
+    Case(32, 0.1, 1),
+    Case(32, 0.1, backward=True),
+    Case(1, 0.1),
+    Case(1, 0.01),
+    Case(1, 0.1, 16),
+    Case(1, 0.1, 1),
+    Case(1, 0.1, backward=True),
 ]
-PEERS = ["Dense", "torch BSR or CSR"]
 
 
-def pruned(outputs: int, inputs: int, side: int, share: float) -> torch.Tensor:
+def pruned(outputs: int, inputs: int, side: int, share: float) -> Tensor:
     count = outputs * inputs // side**2
     kept = (torch.randperm(count) < round(share * count)).view(outputs // side, 1, inputs // side, 1)
     return (torch.randn(outputs // side, side, inputs // side, side) * kept).view(outputs, inputs)
 
 
-def step(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, grad: torch.Tensor) -> tuple:
+def step(x: Tensor, weight: Tensor, bias: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     return torch.autograd.grad(F.linear(x, weight, bias), (x, weight, bias), grad)
 
 
-def forward_times(x: torch.Tensor, weights: dict, bias: torch.Tensor, seconds: float) -> dict[str, float]:
-    contenders = {name: partial(F.linear, x, weight, bias) for name, weight in weights.items()}
-    harness.check_agreement({name: [run()] for name, run in contenders.items()})
-    return harness.median_ms(contenders, seconds)
+def _make(case: Case, device: torch.device, scale: int, with_peers: bool) -> Workload:
+    side, share, rows, backward, outputs, inputs = case
+    dense = pruned(outputs, inputs, side, share).to(device)
+    native = dense.to_sparse_csr() if side == 1 else dense.to_sparse_bsr((side, side))
+    weights = {OURS: sd.wrap(native.clone())}
+    if with_peers:
+        weights["torch, dense"] = dense
+        if not (backward and side > 1 and dense.is_cpu):  # stock PyTorch lacks that backward
+            weights["torch, sparse"] = native
+    x, bias = torch.randn(rows * scale, inputs, device=device), torch.randn(outputs, device=device)
+    if not backward:
+        return Workload({name: partial(F.linear, x, w, bias) for name, w in weights.items()}, [native, x])
+    grad, mask = torch.randn(len(x), outputs, device=device), dense != 0
+    for leaf in (x, bias, *weights.values()):
+        leaf.requires_grad_()
+    contenders = {name: partial(step, x, w, bias, grad) for name, w in weights.items()}
+    return Workload(
+        contenders, [native, x, grad], lambda _, found: [found[0], found[1].to_dense() * mask, found[2]]
+    )
 
 
-def training_times(x: torch.Tensor, weights: dict, bias: torch.Tensor, seconds: float) -> dict[str, float]:
-    x, bias, grad = x.requires_grad_(), bias.requires_grad_(), torch.randn(len(x), len(bias), device=x.device)
-    mask, contenders, results = weights["Dense"] != 0, {}, {}
-    for name, weight in weights.items():
-        run = partial(step, x, weight.requires_grad_(), bias, grad)
-        try:
-            by_x, by_weight, by_bias = run()
-        except RuntimeError:  # stock PyTorch lacks the backward of some layouts
-            if name != PEERS[1]:
-                raise
-            continue
-        contenders[name], results[name] = run, [by_x, by_weight.to_dense() * mask, by_bias]
-    harness.check_agreement(results)
-    return harness.median_ms(contenders, seconds)
-
-
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--cases", nargs="+", type=int, default=range(len(CASES)), help="lines, from 0")
-    parser.add_argument("--backward", action="store_true", help="time all three gradients too")
-    options = parser.parse_args()
-    device, measure = options.device, training_times if options.backward else forward_times
-    title = "Eager F.linear" + ", forward and backward" * options.backward
-    table = harness.Table(title, device, ["Weight", "Blocks", "Kept", "Rows"], PEERS)
-    torch.manual_seed(0)
-    for outputs, inputs, side, share, rows in (CASES[i] for i in options.cases):
-        dense = pruned(outputs, inputs, side, share).to(device)
-        native = dense.to_sparse_csr() if side == 1 else dense.to_sparse_bsr((side, side))
-        weights = {PEERS[0]: dense, PEERS[1]: native, harness.OURS: sd.wrap(native.clone())}
-        x, bias = torch.randn(rows, inputs, device=device), torch.randn(outputs, device=device)
-        labels = [f"{outputs} × {inputs}", f"{side} × {side}" if side > 1 else "none", f"{share:.0%}", rows]  # noqa: RUF001
-        table.add(labels, measure(x, weights, bias, options.seconds))
-
-
-if __name__ == "__main__":
-    main()
+def comparisons(files: list[Path], device: torch.device) -> Iterator[Comparison]:
+    for case in CASES:
+        yield Comparison(str(case), partial(_make, case, device), 3 if case is CASES[0] else None)

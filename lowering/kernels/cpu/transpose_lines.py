@@ -10,6 +10,8 @@ from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
 
+_LEAST_TO_SORT = 1 << 17
+
 
 @functools.cache
 def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
@@ -17,9 +19,13 @@ def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
 
 
 def transpose_lines(offsets: Tensor, ids: Tensor, values: Tensor, length: int) -> list[Tensor] | None:
-    """The offsets, ids and values of the `length` lines across. None if it cannot, or an index is bad."""
+    """The offsets, ids and values of the `length` lines across. None if it should not, or an index is bad."""
     lines, nnz = len(offsets) - 1, len(ids)
     index = torch.promote_types(ids.dtype, index_dtype(max(lines, nnz)))
+    threads = torch.get_num_threads()
+    tasks = min(threads, 1 + nnz // (length + 4096))  # so that the counts stay few
+    if nnz > _LEAST_TO_SORT and 4 * tasks <= threads:  # a sort has more to do, but uses every thread
+        return None
     if (kernel := _kernel(index, values.dtype)) is None:
         return None
     source = (
@@ -28,6 +34,5 @@ def transpose_lines(offsets: Tensor, ids: Tensor, values: Tensor, length: int) -
         values.contiguous(),
     )
     result = [source[1].new_empty(length + 1), source[1].new_empty(nnz), values.new_empty(nnz)]
-    tasks = min(torch.get_num_threads(), 1 + nnz // (length + 4096))  # so that the counts stay few
     cursors = source[1].new_zeros(tasks * length)
     return result if kernel(*map(address_of, (*source, *result, cursors)), lines, length, tasks) else None
