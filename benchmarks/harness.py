@@ -3,6 +3,7 @@
 import argparse
 import gc
 import itertools
+import os
 import platform
 import statistics
 import time
@@ -18,6 +19,8 @@ from torch import Tensor
 import sparse_dispatch as sd
 
 OURS = "sparse_dispatch"
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler would print between the lines
 
 Contenders = Mapping[str, Callable[[], Any]]
 

@@ -121,16 +121,17 @@ class Axis:
         )
 
 
-def _ids_or_error(ids: Tensor, size: int, name: str, from_end: bool) -> Tensor:
-    if (copy := copy_if_valid(ids, size, index_dtype(size))) is not None:
+def ids_or_error(
+    ids: Tensor, size: int, dtype: torch.dtype, problem: Callable[[int, int], str], from_end: bool = False
+) -> Tensor:
+    """A copy. problem(id, position) words the error for the first that is out of range."""
+    if (copy := copy_if_valid(ids, size, dtype)) is not None:
         return copy
     outside = (ids.long() < -size * from_end) | (ids.long() >= size)
     if not outside.any():
-        return ids.long().remainder(size).to(index_dtype(size))
-    entry = int(outside.nonzero()[0])
-    raise IndexRangeError(
-        f"{name} index {int(ids[entry])} (entry {entry}) is out of range for a dimension of size {size}"
-    )
+        return ids.long().remainder(size).to(dtype).contiguous()
+    position = int(outside.nonzero()[0])
+    raise IndexRangeError(problem(int(ids[position]), position))
 
 
 def _offsets_or_error(offsets: Tensor, nnz: int, name: str, dtype: torch.dtype) -> Tensor:
@@ -184,7 +185,8 @@ def _checked_copy(
     elif indices.numel() != nnz:
         raise PatternError(f"there are {indices.numel()} {name} indices for {nnz} entries")
     elif wait:
-        copy = _ids_or_error(indices, size, name, from_end)
+        problem = f"{name} index {{}} (entry {{}}) is out of range for a dimension of size {size}".format
+        copy = ids_or_error(indices, size, index_dtype(size), problem, from_end)
     else:
         form = "from_end" if from_end else "ids"
         copy = asserted_ids(indices, size, index_dtype(size), f"a {name} index", form)

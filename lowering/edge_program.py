@@ -21,6 +21,7 @@ width. The same steps give the same bits in every program, so that backward can 
 """
 
 import functools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ from sparse_dispatch.lowering.torch_internals import surely
 AXES = "ijklmnopqr"
 ROW, ENTRY, WHOLE = "i", "e", "0"
 SUM_WIDTH = "sum_width"
+
+# Of the results that are no sums: what each starts from, and the operation that takes in a term.
+IDENTITY_OF = {"max": -math.inf, "peak": -math.inf, "min": math.inf}
+COMBINED_BY = {"max": "maximum", "peak": "maximum", "min": "minimum"}
 
 _RESULTS = ("sum", "mean", "max", "min", "peak", "total", "weighted", "each")
 _READ = re.compile(rf"x(\d+)\[([{AXES}{ENTRY}{WHOLE}])(,h)?\]")

@@ -157,7 +157,7 @@ def _require_room(pattern: Pattern, values: Tensor, shape: Sequence[int], dense:
     if pattern.layout == COO:
         size += nnz * 8 * len(shape)
     else:
-        lines = math.prod(dataclasses.replace(pattern, shape=tuple(shape)).lines)
+        lines = math.prod(pattern.rebatched(shape).lines)
         size += nnz // pattern.block_area * pattern.plain_ids.itemsize + 8 * lines
     require_room("broadcast", f"the {nnz:,} entries of shape {(*shape, *dense)}", size, values.device)
 

@@ -62,10 +62,10 @@ def sparse(*shape, kind="coo", density=0.4, dtype=torch.float32, device="cpu"):
     return torch.sparse_csr_tensor(offsets, positions[1, order], values[order], shape, device=device)
 
 
-def in_layout(a, layout):
-    """A wrapped tensor."""
+def in_layout(a, layout, shape=None):
+    """A wrapped tensor. A graph with dynamic sizes is given the `shape`."""
     a = sd.wrap(a)
-    blocksize = _sides(a.shape[: a.dim() - a.dense_dim()]) if layout in (BSR, BSC) else None
+    blocksize = _sides((shape or a.shape)[: a.dim() - a.dense_dim()]) if layout in (BSR, BSC) else None
     return a.to_sparse(layout=layout, blocksize=blocksize)
 
 

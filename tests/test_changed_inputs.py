@@ -149,6 +149,8 @@ def test_the_key_of_compiled_graphs_covers_every_source(monkeypatch):
     kinds = {"sparse_dispatch": "*.py", "lowering": "*.py", "csrc": "*.[hc]*"}
     assert {path for folder, kind in kinds.items() for path in (root / folder).rglob(kind)} <= read
     passes = [
-        setting for name, setting in inductor.configured(None, None).config.items() if name.endswith("_pass")
+        setting
+        for name, setting in inductor.configured(None, None).config.items()
+        if name.endswith(("_pass", "_fn"))
     ]
     assert [digest in ours.uuid() for ours in passes] == [True] * 3

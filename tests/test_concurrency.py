@@ -2,16 +2,17 @@
 
 import gc
 import itertools
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering import axis
 from sparse_dispatch.lowering.kernels import build
-from support import agree, close, dense64, sparse
+from support import agree, close, compiled, dense64, sparse
 
 
 def test_threads_share_patterns_and_caches():
@@ -48,20 +49,38 @@ def test_workers_forked_after_the_kernels_ran_on_threads():
     close(batches[1][1], dense64(corner) * torch.tensor([2, 3]).view(2, 1, 1))
 
 
-def test_new_patterns_in_every_step_leave_nothing_behind(request, monkeypatch):
-    table = sd.wrap(torch.nn.Embedding(100, 8, sparse=True))
-    optimizer = sd.optim.Adagrad(table.parameters())
+def _resident_bytes():
+    statm = Path("/proc/self/statm")
+    return int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0
 
-    def objects_after(steps):
-        for nnz in itertools.islice(itertools.cycle(range(20, 70)), steps):
-            a = sd.wrap(torch.sparse_coo_tensor(torch.randint(30, (2, nnz)), torch.randn(nnz), (30, 30)))
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_new_patterns_in_every_step_leave_nothing_behind(mode, request, monkeypatch, fresh_compiler):
+    table = sd.wrap(torch.nn.Embedding(1000, 8, sparse=True))
+    optimizer, steps = (
+        sd.optim.Adagrad(table.parameters()),
+        300 if request.config.getoption("--quick") else 10_000,
+    )
+
+    def loss(a, ids):
+        x = (a @ table(ids)).relu()
+        source, target = a._indices()
+        return torch.zeros_like(x).index_add(0, target, x[source]).square().mean()
+
+    run, counts = compiled(loss) if mode == "compiled" else loss, itertools.cycle(range(500, 1500, 11))
+
+    def held_after(steps):
+        for nnz in itertools.islice(counts, steps):
+            a = torch.sparse_coo_tensor(torch.randint(300, (2, nnz)), torch.randn(nnz), (300, 300))
             optimizer.zero_grad()
-            F.mse_loss(a @ table(torch.randint(100, (30,))), torch.ones(30, 8)).backward()
+            run(a if mode == "compiled" else sd.wrap(a), torch.randint(1000, (300,))).backward()
             optimizer.step()
         gc.collect()
-        return len(gc.get_objects())
+        return len(gc.get_objects()), _resident_bytes()
 
-    before = objects_after(100)
+    objects, resident = held_after(100)
     monkeypatch.setattr(build, "_load", lambda *_: pytest.fail("a kernel was built"))
-    assert objects_after(10_000 if request.config.getoption("--every-sample") else 500) - before < 50
+    now = held_after(steps)
+    assert now[0] - objects < 50 and now[1] - resident < 4 << 20  # one step's indices take 16 kB
+    assert fresh_compiler["stats"]["unique_graphs"] == (mode == "compiled")
     assert len(axis._by_address) <= axis._MOST_BY_ADDRESS and len(axis._recent) <= axis._MOST_RECENT

@@ -145,22 +145,22 @@ def sources():
 
 def imports_of(text):
     for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            yield from (".".join(filter(None, [getattr(node, "module", ""), x.name])) for x in node.names)
 
 
-UPPER_LAYERS = ("_backend", "optim", "distributed", "_explain")
+UPPER_LAYERS = {"_backend", "_embeddings", "_explain", "distributed", "optim"}
+# The entry points, which hand a call to the layer that serves it.
+MAY_IMPORT_UPWARDS = {"__init__", "_check_cases", "_compile", "_dispatch", "_interception", "_modules"}
 
 
 def test_imports_run_one_way():
     for path, text in sources().items():
         parts = {name.split(".")[1] for name in imports_of(text) if name.startswith("sparse_dispatch.")}
+        own = Path(path).with_suffix("").parts[1]
         if path.startswith("lowering/"):
             assert parts <= {"lowering"}, path
-        elif (
-            path.startswith(("sparse_dispatch/_rules/", "sparse_dispatch/_embeddings/"))
-            or "class SparseTensor" in text
-        ):
+        elif own not in UPPER_LAYERS | MAY_IMPORT_UPWARDS:
             assert parts.isdisjoint(UPPER_LAYERS), path
 
 

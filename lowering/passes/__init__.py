@@ -7,12 +7,12 @@ from torch.fx import Graph
 from sparse_dispatch.lowering.passes.edges import fuse_edges
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
 from sparse_dispatch.lowering.passes.keep_overwritten import keep_overwritten
-from sparse_dispatch.lowering.passes.name_sizes import name_sizes, unmark_sizes
+from sparse_dispatch.lowering.passes.name_sizes import name_sizes
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
 
 JOINT_PASSES = (fuse_edges,)
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
-POST_GRAD_PASSES = (unmark_sizes, fuse_epilogues, scatter_in_place)
+POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place)
 
 
 def _run(passes: Sequence[Callable[[Graph], None]], graph: Graph) -> None:
@@ -27,7 +27,7 @@ def run_joint_passes(graph: Graph) -> None:
 
 
 def run_last_joint_passes(graph: Graph) -> None:
-    """After Inductor's own, which would remove what these add."""
+    """Just before the partitioner: Inductor's own passes would remove what these add."""
     _run(LAST_JOINT_PASSES, graph)
 
 

@@ -30,8 +30,6 @@ def _keep(graph: Graph, x: Node, start: Node) -> None:
 
 
 def keep_overwritten(graph: Graph) -> None:
-    if not any(map(is_backward, graph.nodes)):
-        return
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     inputs = [write.all_input_nodes[0] for write in writes if not is_backward(write)]
     start = next(node for node in graph.nodes if node.op != "placeholder")

@@ -37,7 +37,7 @@ def name_sizes(graph: Graph) -> None:
 
 
 def unmark_sizes(graph: Graph) -> None:
-    """From torch 2.14 the partitioner wants such a node to say that it binds the size. Inductor does not."""
+    """From torch 2.14 the partitioner wants such a node to bind the size. Inductor fails on it."""
     for node in graph.nodes:
         if node.meta.pop(_MARK, False):
             node.meta.pop("unbacked_bindings", None)

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import asserted_ids, checked_offsets
+from sparse_dispatch.lowering.axis import asserted_ids, checked_offsets, ids_or_error
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
-from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.errors import PatternError
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 
@@ -16,12 +15,8 @@ from sparse_dispatch.lowering.primitives.library import define
 def _checked_ids(ids: Tensor, rows: int, name: str) -> Tensor:
     if runs_triton(ids.device):
         return asserted_ids(ids, rows, torch.int64, f"{name}: an id")
-    if (copy := copy_if_valid(ids, rows, torch.int64)) is not None:
-        return copy
-    position = int(((ids < 0) | (ids.long() >= rows)).nonzero()[0])
-    raise IndexRangeError(
-        f"{name}: id {int(ids[position])} (at position {position}) is out of range for a table of {rows} rows"
-    )
+    problem = f"{name}: id {{}} (at position {{}}) is out of range for a table of {rows} rows".format
+    return ids_or_error(ids, rows, torch.int64, problem)
 
 
 def _like(ids: Tensor) -> Tensor:

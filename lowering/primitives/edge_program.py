@@ -3,6 +3,7 @@
 It has no derivative. The compiler emits it after differentiation, and `attention.py` writes its own.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,11 @@ def widths_of(program: EdgeProgram, heads: int, operands: Sequence[Tensor]) -> l
         columns = math.prod(operands[operand].shape[place != WHOLE :])
         widths[operand] = columns // heads if headed else columns
     return widths
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_shapes(program: EdgeProgram, widths: tuple[int, ...]) -> list[Shape]:
+    return program.result_shapes(program.shapes(widths))
 
 
 def _new_outputs(
@@ -86,13 +92,12 @@ def _implementation(
     # A number may come as a tensor on the CPU.
     operands = [x.contiguous() if x.dim() else x.to(like.device) for x in operands]
     _check(program, axes, nnz, operands)
-    widths = widths_of(program, heads, operands)
-    shapes = program.result_shapes(program.shapes(widths))
-    outputs = _new_outputs(program, shapes, like, nnz if program.is_map else sizes[0], heads, dtypes)
+    widths, rows = tuple(widths_of(program, heads, operands)), nnz if program.is_map else sizes[0]
+    outputs = _new_outputs(program, _result_shapes(program, widths), like, rows, heads, dtypes)
     if outputs[-1].numel():
         extras = [broadcast_operand(x, outputs[-1].shape, like.device) for x in epilogue_operands]
         kernels_on(like.device).edge_program(
-            program, axes, heads, operands, tuple(widths), acc, epilogues.parse(epilogue), extras, outputs
+            program, axes, heads, operands, widths, acc, epilogues.parse(epilogue), extras, outputs
         )
     return outputs
 

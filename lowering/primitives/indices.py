@@ -6,13 +6,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis, axes_of, checked_offsets, offsets_of, strictly_increasing
+from sparse_dispatch.lowering.axis import (
+    Axis,
+    axes_of,
+    checked_offsets,
+    ids_or_error,
+    offsets_of,
+    strictly_increasing,
+)
 from sparse_dispatch.lowering.cost.formula import cost_of, streaming
-from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
+from sparse_dispatch.lowering.errors import PatternError
 from sparse_dispatch.lowering.hints import Hints
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.cpu.is_increasing import is_increasing
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid, line_of_each
+from sparse_dispatch.lowering.kernels.indices import line_of_each
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import (
@@ -150,14 +157,8 @@ join_batches = define(
 
 
 def _chosen_ids(index: Tensor, size: int, dim: int, name: str, from_end: bool = True) -> Tensor:
-    if (ids := copy_if_valid(index, size, torch.int64)) is not None:
-        return ids
-    ids = index.long().contiguous()
-    if (outside := (ids < -size * from_end) | (ids >= size)).any():
-        raise IndexRangeError(
-            f"{name}: index {int(ids[outside][0])} is out of range for dimension {dim}, of size {size}"
-        )
-    return ids.where(ids >= 0, ids + size)
+    problem = f"{name}: index {{}} is out of range for dimension {dim}, of size {size}".format
+    return ids_or_error(index, size, torch.int64, problem, from_end)
 
 
 # A user's 1-D index, checked, with negative ids counted from the end or else refused.

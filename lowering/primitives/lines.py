@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import checked_offsets
+from sparse_dispatch.lowering.axis import checked_offsets, ids_or_error
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of, streaming
-from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_on
 from sparse_dispatch.lowering.limits import require_room
 from sparse_dispatch.lowering.primitives.library import define
@@ -21,8 +20,9 @@ def _take_lines(offsets: Tensor, lines: Tensor, arrays: Sequence[Tensor], total:
     if any(len(x) != nnz or x.device != offsets.device for x in arrays):
         raise OperandError("take_lines: the arrays differ in length or device")
     offsets = checked_offsets(offsets, count, nnz, "row", torch.int64)
-    if (chosen := copy_if_valid(lines, count, torch.int64)) is None:
-        raise IndexRangeError(f"take_lines: an index is out of range for {count} lines")
+    chosen = ids_or_error(
+        lines, count, torch.int64, f"take_lines: there is no line {{}} among {count}".format
+    )
     starts, taken = offsets.gather(0, chosen), offsets.new_zeros(len(chosen) + 1)
     torch.gather(offsets[1:], 0, chosen, out=taken[1:]).sub_(starts).cumsum_(0)
     length = int(taken[-1])

@@ -38,7 +38,7 @@ class Entries(NamedTuple):
     def nnz(self, rows: int, columns: int) -> int:
         if self.row is None or self.col is None:
             return rows if self.row is None else columns
-        return (self.col if self.layout == "csr" else self.row).size(0)
+        return (self.col if self.layout == "csr" else self.row).shape[0]
 
     def axes(self, rows: int, columns: int, device: torch.device) -> tuple[Axis, Axis]:
         """See Note [Kernels read checked copies]."""
@@ -98,16 +98,9 @@ def broadcast_operand(operand: Tensor, shape: Sequence[int], device: torch.devic
     return matrix if matrix.dim() == 2 and matrix.stride(1) == 0 else as_rows(matrix)
 
 
-def count_entries(row: Any, col: Any, layout: str, rows: Any, columns: Any) -> Any:
-    """For a cost formula, whose tensors may be Specs."""
-    if row is None or col is None:
-        return rows if row is None else columns
-    return (col if layout == "csr" else row).shape[0]
-
-
 def product_cost(result: Any, row: Any, col: Any, layout: str, weights: Any, x: Any, rows: Any) -> Cost:
     """Of visiting weights[k] * x[col[k]] for each entry, row by row."""
-    nnz, width = count_entries(row, col, layout, rows, x.shape[0]), math.prod(x.shape[1:])
+    nnz, width = Entries(row, col, layout).nnz(rows, x.shape[0]), math.prod(x.shape[1:])
     gathered = nnz * width * x.itemsize
     return Cost(
         nnz * width * (2 if weights is not None else 0 if row is None else 1),

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import asserted_ids
+from sparse_dispatch.lowering.axis import asserted_ids, ids_or_error
 from sparse_dispatch.lowering.cost.formula import Cost, Spec, cost_of, count_distinct, counted, size_of, total
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.update_rows import update_cost, update_rows
@@ -29,9 +28,8 @@ def _add(g: Any, dense: Any, alpha: Any) -> tuple[Any]:
 def _checked(ids: Tensor, size: int, dim: int) -> Tensor:
     if runs_triton(ids.device):
         return asserted_ids(ids, size, torch.int64, "scatter_add: an index")
-    if (checked := copy_if_valid(ids, size, torch.int64)) is None:
-        raise IndexRangeError(f"scatter_add: an index is out of range for dimension {dim}, of size {size}")
-    return checked
+    problem = f"scatter_add: index {{}} is out of range for dimension {dim}, of size {size}".format
+    return ids_or_error(ids, size, torch.int64, problem)
 
 
 def _flat_positions(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:

@@ -13,6 +13,7 @@ from sparse_dispatch._registry import implements
 from sparse_dispatch._rules.products import operands_of
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.torch_internals import surely
 
 
 def _labels(subscripts: str, rank: int) -> list[Hashable]:
@@ -67,6 +68,7 @@ def einsum(equation: str, *operands: Any) -> Any:
     terms = list(map(_without_repeats, tensors, labels))
     if len(terms) == 2:
         alone = {*terms[0][1]} ^ {*terms[1][1]}
+        alone -= {label for x, own in terms for label, n in zip(own, x.shape, strict=True) if surely(n == 1)}
         if not (is_inexact(tensors[0].dtype) or alone <= {*output}):  # dense operands go through sum() here
             terms = [(x.long(), own) for x, own in terms]
         return _product("einsum", *terms[0], *terms[1], output)

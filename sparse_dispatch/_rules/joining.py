@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from sparse_dispatch._broadcast import lifted
 from sparse_dispatch._checks import differ, listed, same_device, shape_only, wrap_dim
 from sparse_dispatch._entries import summable
 from sparse_dispatch._layout import Format
@@ -70,18 +71,14 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([x.unsqueeze(dim) for x in tensors], dim, name="stack")
 
 
-def _at_least(x: Tensor, rank: int) -> Tensor:
-    return x if x.dim() >= rank else x.reshape(*[1] * (rank - x.dim()), *x.shape)
-
-
 @implements("vstack", "row_stack")
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
-    return cat([_at_least(x, 2) for x in tensors], 0, name="vstack")
+    return cat([lifted(x, 2) for x in tensors], 0, name="vstack")
 
 
 @implements("hstack")
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
-    return cat([_at_least(x, 1) for x in tensors], int(tensors[0].dim() > 1), name="hstack")
+    return cat([lifted(x, 1) for x in tensors], int(tensors[0].dim() > 1), name="hstack")
 
 
 @implements("block_diag")
@@ -89,7 +86,7 @@ def block_diag(*tensors: Any) -> Tensor:
     members = listed(tensors)
     if (rank := max(x.dim() for x in members)) > 2:
         raise OperandError(f"block_diag: needs tensors of at most 2 dimensions, not {rank}")
-    return _joined("block_diag", [_at_least(x, 2) for x in members], [0, 1], _common_dtype(members))
+    return _joined("block_diag", [lifted(x, 2) for x in members], [0, 1], _common_dtype(members))
 
 
 # The default collate refuses sparse layouts, but looks a sample's type up here first.

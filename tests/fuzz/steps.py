@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import sparse_dispatch as sd
 from fuzz.operands import SIZES, WIDTHS, random_dense, random_sparse
-from support import LAYOUTS, dense64, in_layout, stored_mask
+from support import LAYOUTS, TOLERANCE, dense64, in_layout, stored_mask
 
 
 def _reduced_terms(a, x, stored, how):
@@ -80,7 +80,11 @@ class Steps:
 
     def convert(self):
         layout = self.chance.choice(LAYOUTS)
-        return (lambda x: in_layout(x, layout) if sd.is_sparse(x) and x.dim() - x.dense_dim() > 1 else x,)
+        return (
+            lambda x: (
+                in_layout(x, layout, self.shape) if sd.is_sparse(x) and x.dim() - x.dense_dim() > 1 else x
+            ),
+        )
 
     def expand(self):
         shape = self._grown()
@@ -169,6 +173,8 @@ class Steps:
         theirs = self.chance.sample(sorted(sizes), self.chance.randint(1, min(len(sizes), 3)))
         both = sorted({*mine, *theirs})
         output = self.chance.sample(both, self.chance.randint(0, min(len(both), 4)))
+        if self.dtype not in TOLERANCE:  # a sum over one operand alone gives dense integers an erratic dtype
+            output += sorted(({*mine} ^ {*theirs}) - {*output})
         equation = f"{mine},{''.join(theirs)}->{''.join(output)}"
         return lambda x, y: torch.einsum(equation, x, y), self._operand([sizes[c] for c in theirs])
 
@@ -228,7 +234,9 @@ class Steps:
     def spread(self):
         functions = [torch.kron] + [torch.block_diag] * (self.rank < 3) + [torch.outer] * (self.rank == 1)
         function = self.chance.choice(functions)  # the dense kron fails on some strides
-        return lambda x, y: function(x.contiguous(), y.contiguous()), self._operand([2] * min(self.rank, 2))
+        return lambda x, y: function(
+            *(t.clone(memory_format=torch.contiguous_format) for t in (x, y))
+        ), self._operand([2] * min(self.rank, 2))
 
     def layer(self):
         outputs, activation = (

@@ -4,7 +4,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import sparse_dispatch as sd
-from support import CSR, agree, agree_compiled, close, every_kind, message_of, sparse
+from support import CSR, agree, agree_compiled, close, every_kind, in_layout, message_of, sparse
 
 ROWS = torch.tensor([5, 0, 5, -1])
 MASK = torch.arange(48).view(8, 6) % 5 == 0
@@ -70,3 +70,7 @@ index: a str cannot index a tensor
 index_select: index -1 is out of range for dimension 1, of size 6
 narrow: 4 elements from 5 do not fit dimension 0, of size 8""",
     )
+
+
+def test_a_graph_with_a_size_that_only_an_intermediate_has(fresh_compiler):
+    agree_compiled(lambda a: a[ROWS[1:2], 2:-1], sd.unwrap(in_layout(sparse(2, 6, 4), CSR)), grad=False)

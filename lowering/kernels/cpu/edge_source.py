@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from sparse_dispatch.lowering.edge_program import COMBINED_BY, IDENTITY_OF
 from sparse_dispatch.lowering.epilogue import Epilogue
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, declarations
@@ -12,8 +13,6 @@ from sparse_dispatch.lowering.kernels.cpu.edge_values import Values
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct, expression
 
 _CHUNK = 32  # scores that are kept between the two loops of the online softmax
-_IDENTITY = {"max": -math.inf, "peak": -math.inf, "min": math.inf}
-_COMBINE = {"max": "maximum", "min": "minimum"}
 
 # The result's number, the name of its state, and what turns a narrow value into the state's type.
 Statement = Callable[[int, str, Callable[[str], str]], str]
@@ -47,7 +46,7 @@ class Source:
         return (self.values.wide if self.is_wide[n] else self.values.narrow)(self.terms[n])
 
     def _combined(self, n: int, state: str, term: str) -> str:
-        return f"state.{state} = sd::op::{_COMBINE.get(self.kinds[n], 'add')}(state.{state}, {term});"
+        return f"state.{state} = sd::op::{COMBINED_BY.get(self.kinds[n], 'add')}(state.{state}, {term});"
 
     def _reduce(self) -> list[str]:
         add = self._for_states(
@@ -148,7 +147,7 @@ class Source:
         part = "int64_t row, int64_t head, int64_t start"
         clear = self._for_states(
             self.all,
-            lambda n, state, _: f"state.{state} = {expression(_IDENTITY.get(self.kinds[n], 0.0), 'V')};",
+            lambda n, state, _: f"state.{state} = {expression(IDENTITY_OF.get(self.kinds[n], 0.0), 'V')};",
         )
         return [
             f"SD_INLINE State reduce({part}, int64_t begin, int64_t end) const {{",

@@ -182,10 +182,10 @@ class Values:
         """All that these values need, but for what `wide_lines` adds."""
         needed, program = self.program.needed_for(values), self.program
         sums = [name for name in needed if name in program.steps and program.steps[name][0] == SUM_WIDTH]
-        lines = []
+        lines, summed = [], program.needed_for(sums)
         for name in needed:
             if name in program.reads:
-                lines += self._read(name, name in program.needed_for(sums))
+                lines += self._read(name, name in summed)
             elif name in sums:
                 lines += self._sum_width(name)
             elif name not in self._wide:

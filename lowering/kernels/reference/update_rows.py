@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.axis import Axis, ids_or_error
 from sparse_dispatch.lowering.epilogue import IDENTITY
-from sparse_dispatch.lowering.errors import IndexRangeError
 from sparse_dispatch.lowering.kernels.reference.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.updates import Rule, Update
 
@@ -15,8 +14,8 @@ from sparse_dispatch.lowering.updates import Rule, Update
 def check_terms(update: Update) -> None:
     terms = update.terms
     for ids, size in ((terms.ids, update.tables[0].size(0)), (terms.sources, terms.x.size(0))):
-        if ids is not None and (outside := (ids < 0) | (ids >= size)).any():
-            raise IndexRangeError(f"id {int(ids[outside][0])} is out of range for a table of {size} rows")
+        if ids is not None:
+            ids_or_error(ids, size, ids.dtype, f"id {{}} is out of range for a table of {size} rows".format)
 
 
 def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

@@ -4,18 +4,24 @@ A program of the grid takes one head of a tile of rows x columns, and steps thro
 together. A narrow value is one column.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import triton
 
-from sparse_dispatch.lowering.edge_program import AXES, ENTRY, ROW, SUM_WIDTH, WHOLE, EdgeProgram
+from sparse_dispatch.lowering.edge_program import (
+    AXES,
+    COMBINED_BY,
+    ENTRY,
+    IDENTITY_OF,
+    ROW,
+    SUM_WIDTH,
+    WHOLE,
+    EdgeProgram,
+)
 from sparse_dispatch.lowering.epilogue import Argument
 from sparse_dispatch.lowering.kernels.triton.pointwise import EXPRESSIONS
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 256, 128, 64
-_IDENTITY = {"max": -math.inf, "peak": -math.inf, "min": math.inf}
-_COMBINE = {"max": "maximum", "min": "minimum", "peak": "maximum"}
 
 PARAMETERS = (
     "spans, count, offsets, order, heads, indices, operands, partials, outputs, last_outputs, "
@@ -103,7 +109,7 @@ class Source:
     def _combined(self, terms: Sequence[str]) -> list[str]:
         """Adds one entry, or one piece of a long row, to the states s0, s1, ..."""
         new = [
-            EXPRESSIONS[_COMBINE.get(k, "add")].format(f"s{n}", terms[n]) for n, k in enumerate(self.kinds)
+            EXPRESSIONS[COMBINED_BY.get(k, "add")].format(f"s{n}", terms[n]) for n, k in enumerate(self.kinds)
         ]
         lines = []
         if self.program.score is not None:
@@ -176,7 +182,7 @@ class Source:
             "if not IS_FINAL:  # a piece reads the operands at the row that it is cut from",
             f"    id_{ROW} = tl.load(offsets + slot, has_row, other=0).to(tl.int64)",
             *(
-                f"s{n} = {_constant(_IDENTITY.get(kind, 0.0), _tile_of(self.results[n].width), self.rows)}"
+                f"s{n} = {_constant(IDENTITY_OF.get(kind, 0.0), _tile_of(self.results[n].width), self.rows)}"
                 for n, kind in enumerate(self.kinds)
             ),
             "if IS_FINAL and partials is not None:",

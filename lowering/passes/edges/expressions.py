@@ -142,7 +142,8 @@ class Result:
     nnz: Size
     index: Index | None = None
     constant: float | None = None
-    covered: frozenset[Node] = frozenset()  # the tensors of entries x width that it does without
+    nodes: frozenset[Node] = frozenset()  # those whose work it takes in
+    covered: frozenset[Node] = frozenset()  # of these, the tensors of entries x width
     start: Node | None = None  # is added
     over_all_rows: bool = False  # the node is the sum of the rows
 

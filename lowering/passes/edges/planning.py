@@ -36,7 +36,7 @@ _ONLY_FUSED = choices.Choice(
 
 class _Plan:
     def __init__(self, graph: Graph, scatters: dict[Node, Scatter], stored: Set[Node]) -> None:
-        self.graph, self.scatters, self.lifter = graph, scatters, Lifter(graph, stored)
+        self.graph, self.lifter = graph, Lifter(graph, stored)
         self.kernels: dict[Node, Kernel] = {}
         self.softmaxes: list[Softmax] = []
         self._ways = {node: results.scattered(self.lifter, node, s) for node, s in scatters.items()}
@@ -92,8 +92,7 @@ class _Plan:
 
     def _pays_alone(self, result: Result) -> bool:
         if result.node.target in results.PRIMITIVES:
-            is_more = results.takes_in_work(self.lifter, result, self.scatters[result.node])
-            return is_more and (result.layout.width != 1 or self._is_costly(result))
+            return bool(result.nodes) and (result.layout.width != 1 or self._is_costly(result))
         if not gathers_rows(result.term) or is_backward(result.node):
             return False
         columns = math.prod(result.layout)
@@ -117,9 +116,7 @@ class _Plan:
         pairs = [r for r in self._maps.values() if len(indices_of(r.term)) > 1 and not is_backward(r.node)]
         kernels = [*self.kernels.values(), *([result] for result in pairs)]
         read = {index.contents for kernel in kernels for index in axes_of(kernel)}
-        read |= {
-            i.contents for r in self._maps.values() if self._is_of_primitive(r) for i in indices_of(r.term)
-        }
+        read |= {i.contents for r in self._maps.values() if _is_of_primitive(r) for i in indices_of(r.term)}
         self._maps = {
             n: r for n, r in self._maps.items() if any(i.contents in read for i in indices_of(r.term))
         }
@@ -134,12 +131,6 @@ class _Plan:
             if total := results.summed_over_entries(self.lifter, node, indices):
                 self._add([total])
         self._shorten_softmax_backward()
-
-    def _is_of_primitive(self, result: Result) -> bool:
-        return any(
-            n.target is sampled_dot.OPERATOR
-            for n in self.lifter.lift(result.node, result.layout, result.acc).nodes
-        )
 
     def _shorten_softmax_backward(self) -> None:
         # The caller may change an output in place, so backward must not come to need one.
@@ -198,6 +189,10 @@ class _Plan:
             else:
                 kernels.append(kernel)
         return kernels
+
+
+def _is_of_primitive(result: Result) -> bool:
+    return any(node.target is sampled_dot.OPERATOR for node in result.nodes)
 
 
 def _is_compared(node: Node) -> bool:

@@ -62,13 +62,9 @@ def scattered(lifter: Lifter, node: Node, scatter: Scatter) -> list[Result]:
         return []
     constant = empty if kind in ("max", "min") else None
     return [
-        Result(node, kind, lifted.term, layout, acc, index.nnz, index, constant, lifted.wide_nodes, start)
+        Result(node, kind, lifted.term, layout, acc, index.nnz, index, constant, *lifted[1:], start)
         for layout, lifted in _lifts(lifter, terms, acc)
     ]
-
-
-def takes_in_work(lifter: Lifter, result: Result, scatter: Scatter) -> bool:
-    return bool(lifter.terms(scatter.terms, result.layout, result.acc).nodes)
 
 
 def summed_over_entries(lifter: Lifter, node: Node, grouped: Set[Index]) -> Result | None:
@@ -80,9 +76,7 @@ def summed_over_entries(lifter: Lifter, node: Node, grouped: Set[Index]) -> Resu
     index = next((index for index in indices_of(lifted.term) if index in grouped), None)
     if index is None or not gathers_rows(lifted.term) or not (is_wide(lifted.term) or dots_of(lifted.term)):
         return None
-    return Result(
-        node, "sum", lifted.term, layout, acc, index.nnz, index, None, lifted.wide_nodes, None, True
-    )
+    return Result(node, "sum", lifted.term, layout, acc, index.nnz, index, None, *lifted[1:], None, True)
 
 
 def _extent(node: Node) -> tuple[Size, Size]:
@@ -112,4 +106,4 @@ def at_each_entry(lifter: Lifter, node: Node) -> Result | None:
     lifted = lifter.lift(node, layout, acc)
     if is_load(lifted.term) or (node.target in PRIMITIVES and lifted.nodes == {node}):
         return None
-    return Result(node, "each", lifted.term, layout, acc, shape_of(node)[0], covered=lifted.wide_nodes)
+    return Result(node, "each", lifted.term, layout, acc, shape_of(node)[0], None, None, *lifted[1:])

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.debugging import aot_eager
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch.fx import Graph, GraphModule
 
 from sparse_dispatch._backend import ordering, sampling
@@ -14,6 +15,7 @@ from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
+from sparse_dispatch.lowering.passes.name_sizes import unmark_sizes
 from sparse_dispatch.lowering.sources import package_digest
 from sparse_dispatch.lowering.torch_internals import leaves
 
@@ -47,6 +49,25 @@ class _Passes(CustomGraphPass):
         return None if None in theirs else (package_digest(), *theirs)
 
 
+class _Partitioner(CustomPartitionerFn):
+    """The user's own, or Inductor's, with our passes around it."""
+
+    def __init__(self, users: Any) -> None:
+        self.users = users
+
+    def __call__(self, module: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        run_last_joint_passes(module.graph)
+        module.recompile()
+        forward, backward = (self.users or min_cut_rematerialization_partition)(module, *args, **kwargs)
+        for part in (forward, backward):
+            unmark_sizes(part.graph)
+        return forward, backward
+
+    def uuid(self) -> Any:
+        theirs = self.users.uuid() if self.users else ""
+        return None if theirs is None else (package_digest(), theirs)
+
+
 def configured(mode: str | None, options: Any) -> Any:
     inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)
 
@@ -56,7 +77,7 @@ def configured(mode: str | None, options: Any) -> Any:
     cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
     inductor.config |= {
         "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), run_joint_passes),
-        "joint_custom_post_pass": _Passes(setting("joint_custom_post_pass"), run_last_joint_passes),
+        "custom_partitioner_fn": _Partitioner(setting("custom_partitioner_fn")),
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
     }
