@@ -201,6 +201,12 @@ def new_data_dependent_size(*sources: Tensor) -> Any:
     return size
 
 
+def rename_size(size: Any, old: Any, new: Any) -> None:
+    """Wherever the data-dependent symbol `old`, which is part of `size`, is used."""
+    if old != new:
+        size.node.shape_env._rename_unbacked_to(old, new)
+
+
 def surely(condition: Any) -> bool:
     """A condition on sizes, taken as false where it hangs on a size that only the data decides."""
     if isinstance(condition, bool):

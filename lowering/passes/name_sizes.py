@@ -5,20 +5,41 @@ node stands for that, and the generated code otherwise names a variable that doe
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, free_unbacked_symbols
 
-from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR
+from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR, leaves, rename_size
 
 _MARK = "sparse_names_size"
+
+
+def _in_order_made(size: Any) -> list[Any]:
+    return sorted(free_unbacked_symbols(size), key=lambda symbol: (len(symbol.name), symbol.name))
+
+
+def _size_gradients_as_outputs(graph: Graph) -> None:
+    """An incoming gradient has its shape from an earlier trace, with other symbols for the same sizes."""
+    outputs = dict(
+        zip(graph.output_node().meta.get("desc", ()), leaves(graph.output_node().args), strict=False)
+    )
+    for node in graph.find_nodes(op="placeholder"):
+        if (output := outputs.get(getattr(node.meta.get("desc"), "output", None))) is None:
+            continue
+        for size, wanted in zip(node.meta["val"].shape, output.meta["val"].shape, strict=True):
+            names = dict(zip(_in_order_made(size), _in_order_made(wanted), strict=False))
+            if names and size.node.expr.xreplace(names) == wanted.node.expr:
+                for old, new in names.items():
+                    rename_size(size, old, new)
 
 
 def name_sizes(graph: Graph) -> None:
     """An assertion keeps each new node from being dropped as dead code."""
     graph.eliminate_dead_code()
+    _size_gradients_as_outputs(graph)
     named = set(find_symbol_binding_fx_nodes(graph))
     for node in list(graph.nodes):
         value = node.meta.get("val")

@@ -100,3 +100,7 @@ def test_a_broadcast_that_was_written_to_is_read_as_it_is(fresh_compiler):
 
     a = sparse(4, 6)
     close(compiled(function)(a), 9 * dense64(a).sum())
+
+
+def test_a_graph_whose_result_has_a_multiple_of_a_hidden_size(fresh_compiler):
+    agree_compiled(lambda a: torch.stack([a, a]).repeat(1, 2, 1), sparse(3, 4, kind="csc"))
