@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -118,7 +119,9 @@ def median_ms(contenders: Contenders, seconds: float) -> dict[str, float]:
 
 def peak_bytes(function: Callable[[], Any]) -> int:
     """The most that one call holds of what it takes from torch's allocators, and from NumPy's."""
-    with torch.profiler.profile(profile_memory=True) as profile:
+    # The library must not notice the profiler, or it would take its slower path of separate operators.
+    unnoticed = mock.patch("torch.autograd.profiler._is_profiler_enabled", False)
+    with torch.profiler.profile(profile_memory=True) as profile, unnoticed:
         tracemalloc.start()
         function()
         by_numpy = tracemalloc.get_traced_memory()[1]

@@ -10,9 +10,37 @@ template <class Config>
 struct SegmentReduce {
   // In the order in which the launcher packs them.
   SegmentSums<Config> sums;
+  int64_t checks_offsets;
   typename Config::Epilogue epilogue;
 
-  void run() const {
+  // A bound on the length of a row, or a negative number if the offsets are not valid.
+  int64_t longest_row() const {
+    using Bits = std::make_unsigned_t<typename Config::Offset>;
+    constexpr int kAtOnce = __BIGGEST_ALIGNMENT__ / sizeof(Bits);
+    constexpr Bits kSign = ~(Bits(-1) >> 1);
+    const auto* offsets = sums.offsets;
+    if (offsets[0] != 0 || offsets[sums.rows] != sums.nnz) return -1;
+    Vec<Bits, kAtOnce> lengths{};
+    int64_t row = 0;
+    for (; row + kAtOnce <= sums.rows; row += kAtOnce) {
+      const auto ends = load_bits<Bits, kAtOnce>(offsets + row + 1);
+      lengths |= (ends - load_bits<Bits, kAtOnce>(offsets + row)) | (ends & kSign);
+    }
+    Bits all = 0;
+    for (; row < sums.rows; ++row) all |= (Bits(offsets[row + 1]) - Bits(offsets[row])) | (offsets[row + 1] & kSign);
+    for (int i = 0; i < kAtOnce; ++i) all |= lengths[i];
+    return typename Config::Offset(all);
+  }
+
+  // False if an index is bad.
+  bool run() {
+    if (checks_offsets) {
+      const int64_t longest = longest_row();
+      if (longest < 0) return false;
+      if (longest < Config::kBlock) sums.partials = nullptr;
+    }
+    bool valid = true;
+    sums.valid = &valid;
     epilogue.prepare_outputs(sums.rows * sums.width);
     sums.for_each_task(2, [this](int64_t, int64_t first_row, int64_t end_row) {
       // A local copy stays in registers, where stores through the outputs could alias *this.
@@ -21,6 +49,7 @@ struct SegmentReduce {
         self.epilogue(sum, row, column, self.sums.width);
       });
     });
+    return valid;
   }
 };
 

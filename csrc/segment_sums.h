@@ -32,7 +32,8 @@ struct SegmentSums {
   const typename Config::Weight* weights;
   const Input* x;
   Acc* partials;
-  int64_t x_stride, rows, nnz, width, threads;
+  int64_t x_stride, x_rows, rows, nnz, width, threads;
+  bool* valid;  // cleared if an index is out of range
 
   struct Tile {
     int64_t start, last;  // the first column, and from there to the last vector
@@ -51,11 +52,18 @@ struct SegmentSums {
     else return 1;
   }
 
-  // For a single column, whose x is contiguous. GCC would keep a one-lane vector in memory.
-  SD_INLINE Acc term(int64_t k) const {
-    if constexpr (kIndexed) return weight_of(k) * load_one<Acc>(x + index[k]);
-    else return weight_of(k) * load_one<Acc>(x + k);
+  // Checking a caller's own index here costs less than comparing it with a checked copy.
+  SD_INLINE int64_t source_of(int64_t k) const {
+    if constexpr (kIndexed) {
+      const int64_t id = index[k];
+      if (__builtin_expect(uint64_t(id) < uint64_t(x_rows), 1)) return id;
+      return __atomic_store_n(valid, false, __ATOMIC_RELAXED), 0;
+    }
+    return k;
   }
+
+  // For a single column, whose x is contiguous. GCC would keep a one-lane vector in memory.
+  SD_INLINE Acc term(int64_t k) const { return weight_of(k) * load_one<Acc>(x + source_of(k)); }
 
   SD_INLINE Acc sum_column(int64_t begin, int64_t end) const {
     Acc sum = 0;
@@ -71,12 +79,10 @@ struct SegmentSums {
     const Input* columns = x + tile.start;
     for (int64_t k = begin; k < end; ++k) {
       const int64_t ahead = min(k + kAhead, nnz - 1);
-      const Input* source;
-      if constexpr (kIndexed) {
-        prefetch<kTile * sizeof(Input)>(columns + index[ahead] * x_stride);
-        source = columns + index[k] * x_stride;
-      } else {
-        source = columns + k * x_stride;
+      const Input* source = columns + source_of(k) * x_stride;
+      if constexpr (kIndexed) {  // as an integer, because that index is not checked yet
+        const uintptr_t later = uintptr_t(columns) + uint64_t(index[ahead]) * (x_stride * sizeof(Input));
+        prefetch<kTile * sizeof(Input)>(reinterpret_cast<const void*>(later));
       }
       if constexpr (kOrdered) __builtin_prefetch(weights + order[ahead]);
       const Acc weight = weight_of(k);

@@ -59,10 +59,12 @@ struct Terms {
 
   // With a row for each id that `group` found.
   SegmentSums<Config> sums(int64_t distinct, int64_t threads) const {
+    static bool never_read;  // as `are_valid` has been asked
     int64_t *order = scratch + nnz, *index = order + nnz, *offsets = index + nnz;
     typename SegmentSums<Config>::Order* weight_order = nullptr;
     if constexpr (SegmentSums<Config>::kOrdered) weight_order = order;
-    return {offsets, sources ? index : order, weight_order, weights, x, buffers, x_stride, distinct, nnz, width, threads};
+    return {offsets,  sources ? index : order, weight_order, weights, x, buffers,
+            x_stride, x_rows, distinct, nnz, width, threads, &never_read};
   }
 };
 

@@ -1,8 +1,8 @@
 """Checked copies of index tensors, and the cache through which a tensor finds its copy again.
 
 Note [Kernels read checked copies]
-No kernel reads a caller's index tensor. It reads an Axis: a private copy, narrowed to 32 bits where that
-fits, and checked when it was taken. The Axis also keeps what is costly to derive, such as the grouping
+A kernel that does not check indices as it reads them reads an Axis: a private copy, narrowed to 32 bits where
+that fits, and checked when it was taken. The Axis also keeps what is costly to derive, such as the grouping
 that a transposed product needs.
 
 On a GPU each use takes a new one; see Note [The device decides]. Elsewhere an Axis is found by the address of

@@ -87,3 +87,28 @@ def test_damage(arrive, seed, kind):
         close(a @ a.t(), dense @ dense.t())
         close(a[torch.tensor([1, 0])], dense[[1, 0]])
         close(F.linear(x.t(), a), F.linear(x.double().t(), dense))
+
+
+@pytest.mark.parametrize("width", [(), (8,)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@settings(max_examples=60)
+@given(st.integers(0, 2**31), st.sampled_from([(ROWS, COLUMNS), (40, 300), (2, 200_000)]))
+def test_damage_after_wrapping(width, dtype, seed, shape):
+    """A product reads these indices themselves, and no checked copy."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    native = (torch.rand(shape) < 0.05 + 2 / shape[1]).double().to_sparse_csr()
+    parts = [native.crow_indices().to(dtype), native.col_indices().to(dtype)]
+    a = sd.wrap(torch.sparse_csr_tensor(*parts, native.values(), shape))
+    x = torch.randn(shape[1], *width, dtype=torch.float64)
+    close(a @ x, native.to_dense() @ x)
+    offsets, ids = a.crow_indices(), a.col_indices()
+    part = chance.choice([offsets, ids] if len(ids) else [offsets])
+    part[chance.randrange(len(part))] = torch.tensor(chance.choice(WILD)).to(dtype)
+    in_order = offsets[0] == 0 and offsets[-1] == len(ids) and (offsets[1:] >= offsets[:-1]).all()
+    if in_order and ((ids >= 0) & (ids < shape[1])).all():
+        rows = torch.repeat_interleave(offsets.diff().long())
+        close(a @ x, x.new_zeros(shape[0], *width).index_add_(0, rows, x[ids]))
+    else:
+        with pytest.raises(PatternError):
+            a @ x

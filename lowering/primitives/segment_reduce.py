@@ -12,6 +12,7 @@ from sparse_dispatch.lowering.cost.formula import Cost, cost_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.cpu.segment_reduce import reduce_csr
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_crowded, ran_densely
@@ -38,24 +39,28 @@ def _run(
     if x.dim() not in (1, 2):
         raise OperandError(f"segment_reduce: x must be a vector or a matrix, not {x.dim()}-D")
     device, shape = x.device, (rows, *x.shape[1:])
+    kinds = x.dtype, (x if weights is None else weights).dtype
+    acc, kernels = accumulation_dtype(*kinds), kernels_for(device, kinds)
+    outputs = [x.new_empty(shape, dtype=dtype) for dtype in dtypes]
+    operands = operands and [broadcast_operand(operand, shape, device) for operand in operands]
+    matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
+    rest = acc, epilogue, operands, matrices
+    may_run_densely = weights is not None and x.dim() == 2 and is_crowded(rows, x.shape[0], weights.numel())
+    is_direct = kernels.package == "cpu" and entries.layout == "csr" and not may_run_densely
+    if is_direct and reduce_csr(entries.row, entries.col, weights, as_rows(x), *rest):
+        return outputs
     row, col = entries.axes(rows, x.size(0), device)
     weights = checked_weights("segment_reduce", weights, row)
-    weight_dtype = (x if weights is None else weights).dtype
-    outputs = [x.new_empty(*shape, dtype=dtype) for dtype in dtypes]
-    if 0 not in shape:
-        acc = accumulation_dtype(x.dtype, weight_dtype)
-        kernels = kernels_for(device, (x.dtype, weight_dtype))
-        operands = operands and [broadcast_operand(operand, shape, device) for operand in operands]
-        matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
-        if weights is not None and is_crowded(rows, col.size, row.nnz) and len(shape) == 2:
-            is_plain = epilogue is IDENTITY
-            sums = outputs[0] if is_plain else x.new_empty(shape, dtype=acc)
-            if ran_densely(row, col, weights, x.t(), None, acc, sums.t(), in_panels=False):
-                if is_plain:
-                    return outputs
-                row = col = Axis(None, rows, rows, device)  # what is left is the epilogue
-                weights, x = None, sums
-        kernels.segment_reduce(row, col, weights, as_rows(x), acc, epilogue, operands, matrices)
+    if 0 in shape:
+        return outputs
+    if may_run_densely and weights is not None:
+        sums = outputs[0] if epilogue is IDENTITY else x.new_empty(shape, dtype=acc)
+        if ran_densely(row, col, weights, x.t(), None, acc, sums.t(), in_panels=False):
+            if epilogue is IDENTITY:
+                return outputs
+            row = col = Axis(None, rows, rows, device)  # what is left is the epilogue
+            weights, x = None, sums
+    kernels.segment_reduce(row, col, weights, as_rows(x), *rest)
     return outputs
 
 

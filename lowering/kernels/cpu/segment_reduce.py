@@ -20,6 +20,8 @@ from sparse_dispatch.lowering.kernels.cpu.config import (
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
 from sparse_dispatch.lowering.kernels.reference import segment_reduce as reference
 
+_INDEX_DTYPES = {torch.int32, torch.int64}
+
 
 @functools.cache
 def _kernel(
@@ -33,46 +35,59 @@ def _kernel(
     types = dict(zip(("Offset", "Index", "Order", "Weight", "Input"), inputs, strict=True))
     config = declarations(**types, Acc=acc, kLanes=tile[0], kVectors=tile[1], kBlock=BLOCK)
     config += epilogue_struct(epilogue, operands, outputs)
-    return build("segment_reduce", config, fields=11 + 2 * len(operands) + len(outputs))
+    return build("segment_reduce", config, fields=14 + 2 * len(operands) + len(outputs), returns=True)
 
 
-def _prepared(row: Axis, col: Axis, *kinds: Any) -> tuple[Kernel | None, tuple[int, ...], bool, object]:
-    """The kernel, the addresses of its indices, whether a row is long, and what keeps those indices alive."""
-    weight, x, acc, width, *fused = kinds
-    offsets, order = row.grouping
-    indices = (offsets, row.grouped_ids(col), None if weight is None else order)
-    kernel = _kernel((*map(dtype_of, indices), weight, x), acc, tile_for(width, acc), *fused)
-    return kernel, tuple(map(address_of, indices)), row.longest_group >= BLOCK, indices
-
-
-def segment_reduce(
-    row: Axis,
-    col: Axis,
-    weights: Tensor | None,
+def _launch(
+    matrix: Sequence[Tensor | None],
+    nnz: int,
+    are_checked: bool,
+    may_have_long_rows: bool,
     x: Tensor,
     acc: torch.dtype,
     epilogue: Epilogue,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
-) -> None:
-    width = x.shape[1]
+) -> bool:
+    """`matrix` is the offsets, the ids, the order and the weights. False if it cannot, or an index is bad."""
+    (columns, width), rows = x.shape, outputs[0].shape[0]
     x = x.contiguous() if width == 1 else x
+    inputs = (*matrix, x)
     fused = tuple([Operand(t.dtype, t.stride(1) == 1) for t in operands]), tuple([t.dtype for t in outputs])
-    kinds = (dtype_of(weights), x.dtype, acc, width, epilogue, *fused)
-    kernel, indices, has_long_rows, _ = row.derive(kinds, col, lambda: _prepared(row, col, *kinds))
+    kernel = _kernel(tuple(map(dtype_of, inputs)), acc, tile_for(width, acc), epilogue, *fused)
     if kernel is None:
-        return reference.segment_reduce(row, col, weights, x, acc, epilogue, operands, outputs)
-    partials = x.new_empty((row.nnz // BLOCK, width), dtype=acc) if has_long_rows else None
-    kernel(
-        *indices,
-        address_of(weights),
-        x.data_ptr(),
-        address_of(partials),
-        x.stride(0),
-        row.size,
-        row.nnz,
-        width,
-        torch.get_num_threads(),
-        *[field for t in operands for field in (t.data_ptr(), t.stride(0))],
-        *map(address_of, outputs),
+        return False
+    partials = x.new_empty(nnz // BLOCK * width, dtype=acc) if may_have_long_rows else None
+    return bool(
+        kernel(
+            *map(address_of, (*inputs, partials)),
+            *(x.stride(0), columns, rows, nnz, width, torch.get_num_threads(), 0, not are_checked),
+            *[field for t in operands for field in (t.data_ptr(), t.stride(0))],
+            *map(address_of, outputs),
+        )
+    )
+
+
+def segment_reduce(row: Axis, col: Axis, weights: Tensor | None, x: Tensor, *rest: Any) -> None:
+    """The rest is as for the reference."""
+    offsets, order = row.grouping
+    matrix = offsets, row.grouped_ids(col), None if weights is None else order, weights
+    if not _launch(matrix, row.nnz, True, row.longest_group >= BLOCK, x, *rest):
+        reference.segment_reduce(row, col, weights, x, *rest)
+
+
+def reduce_csr(
+    offsets: Tensor | None, ids: Tensor | None, weights: Tensor | None, x: Tensor, *rest: Any
+) -> bool:
+    """Reads a caller's own indices, to save comparing them with a copy. False if they do not suit."""
+    if offsets is None or ids is None or not x.numel():
+        return False
+    parts = (offsets, ids) if weights is None else (offsets, ids, weights)
+    nnz, rows = ids.numel(), rest[-1][0].shape[0]
+    return (
+        all(t.is_cpu and t.stride() == (1,) for t in parts)
+        and {offsets.dtype, ids.dtype} <= _INDEX_DTYPES
+        and (offsets.numel(), parts[-1].numel()) == (rows + 1, nnz)
+        and rows > 0
+        and _launch((offsets, ids, None, weights), nnz, False, nnz >= BLOCK, x, *rest)
     )

@@ -55,10 +55,10 @@ class _Partitioner(CustomPartitionerFn):
     def __init__(self, users: Any) -> None:
         self.users = users
 
-    def __call__(self, module: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        run_last_joint_passes(module.graph)
-        module.recompile()
-        forward, backward = (self.users or min_cut_rematerialization_partition)(module, *args, **kwargs)
+    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        run_last_joint_passes(gm.graph)
+        gm.recompile()
+        forward, backward = (self.users or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
         for part in (forward, backward):
             unmark_sizes(part.graph)
         return forward, backward
