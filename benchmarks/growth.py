@@ -35,13 +35,21 @@ def _cases(only: str | None, device: torch.device) -> Iterator[tuple[str, Callab
         yield name, partial(_taller, device)
 
 
-def _growth(make: Callable[[int, bool], Workload], seconds: float) -> list[str]:
-    works = {str(scale): make(scale, False) for scale in (1, SCALE)}
+def _growth_of_peer(small: Workload, large: Workload, seconds: float) -> str:
+    peer = harness.fastest_peer(harness.sample_times(small.contenders, 0, 3))
+    calls = {"small": small.contenders[peer], "large": large.contenders[peer]}
+    before, after = map(statistics.median, harness.sample_times(calls, seconds).values())
+    return f"{after / before:.1f}x, {peer}"
+
+
+def _growth(make: Callable[[int, bool], Workload], seconds: float, with_peers: bool) -> list[str]:
+    works = {str(scale): make(scale, with_peers) for scale in (1, SCALE)}
     calls = {scale: work.contenders[OURS] for scale, work in works.items()}
     sizes = [harness.bytes_moved(work, work.contenders[OURS]()) for work in works.values()]
     times = [statistics.median(x) for x in harness.sample_times(calls, seconds).values()]
     ratios = [large / small for small, large in (sizes, times, map(harness.peak_bytes, calls.values()))]
-    return [table.digits(1000 * times[1]), *(f"**{x:.1f}x**" if x > MOST else f"{x:.1f}x" for x in ratios)]
+    cells = [table.digits(1000 * times[1]), *(f"**{x:.1f}x**" if x > MOST else f"{x:.1f}x" for x in ratios)]
+    return [*cells, _growth_of_peer(*works.values(), seconds)] if with_peers else cells
 
 
 def main() -> None:
@@ -49,16 +57,15 @@ def main() -> None:
     parser.add_argument(
         "--only", metavar="REGEX", help="the lines of the report to run, instead of a selection"
     )
+    parser.add_argument("--peers", action="store_true", help="also the growth of the fastest peer's time")
     options = parser.parse_args()
     print(f"On {harness.describe_machine(options.device)}.\n")
-    print(
-        *table.header(["Work", "ms at the larger size", "Operands and results", "Time", "Peak memory"]),
-        sep="\n",
-    )
+    columns = ["Work", "ms at the larger size", "Operands and results", "Time", "Peak memory"]
+    print(*table.header(columns + ["A peer's time"] * options.peers), sep="\n")
     for name, make in _cases(options.only, options.device):
         torch.compiler.reset()
         gc.collect()
-        print(table.markdown([name, *_growth(make, options.seconds)]), flush=True)
+        print(table.markdown([name, *_growth(make, options.seconds, options.peers)]), flush=True)
 
 
 if __name__ == "__main__":

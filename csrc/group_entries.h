@@ -17,6 +17,7 @@ struct GroupEntries {
   using Value = typename Config::Value;
   static constexpr int kDims = Config::kDims, kDigitBits = 9;
   static constexpr int64_t kSmallBucket = 1 << 13;
+  static constexpr bool kMayCarry = std::is_same_v<typename Config::Acc, float>;
 
   struct Dimension {
     const typename Config::Id* ids;
@@ -38,7 +39,7 @@ struct GroupEntries {
 
   // In the order in which the launcher packs them.
   Dimension dims[kDims];
-  uint64_t *words, *scratch;  // count each; a word is the low bits of a position, then the entry's number
+  uint64_t *words, *scratch;  // count each; a word is the low bits of a position, then the entry's payload
   int64_t* cursors;  // threads << max(bucket_bits, kDigitBits)
   int64_t* starts;  // of each bucket
   Piece* pieces;  // piece_count() + 1; the unused ones and the last hold the totals
@@ -46,6 +47,23 @@ struct GroupEntries {
   Value* sums;
   int64_t *order, *offsets;
   int64_t count, bucket_bits, low_bits, sorted_bits, entry_bits, stage, threads;
+
+  // A payload is an entry's number. One of 32 bits is its value instead, which saves gathering that later.
+  SD_INLINE uint64_t payload_of(int64_t k) const {
+    if constexpr (kMayCarry) {
+      if (entry_bits == 32) return bit_cast<uint32_t>(load_one<float>(values + k));
+    }
+    return k;
+  }
+
+  SD_INLINE double value_at(int64_t k) const {
+    if constexpr (kMayCarry) {
+      if (entry_bits == 32) return bit_cast<float>(uint32_t(words[k]));
+    }
+    const uint64_t entry_mask = (uint64_t(1) << entry_bits) - 1;
+    __builtin_prefetch(values + (words[min(k + 32, count - 1)] & entry_mask));
+    return load_one<typename Config::Acc>(values + (words[k] & entry_mask));
+  }
 
   bool share_out() const {
     const int64_t buckets = int64_t(1) << bucket_bits, tasks = count < (1 << 14) ? 1 : threads;
@@ -60,7 +78,7 @@ struct GroupEntries {
             if (uint64_t(dim.ids[k]) >= uint64_t(dim.size)) return __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
             key |= uint64_t(dim.ids[k]) << dim.shift;
           }
-          visit(key << self.entry_bits | k, cursor[key >> self.low_bits]++);
+          visit(key << self.entry_bits | self.payload_of(k), cursor[key >> self.low_bits]++);
         }
       });
     };
@@ -84,7 +102,7 @@ struct GroupEntries {
       for (int64_t i = 1; i < size; ++i) {
         const uint64_t word = bucket[i];
         int64_t at = i;
-        for (; at > 0 && bucket[at - 1] > word; --at) bucket[at] = bucket[at - 1];
+        for (; at > 0 && bucket[at - 1] >> entry_bits > word >> entry_bits; --at) bucket[at] = bucket[at - 1];
         bucket[at] = word;
       }
       return;
@@ -150,7 +168,6 @@ struct GroupEntries {
   }
 
   void write(const Piece* piece) const {
-    const uint64_t entry_mask = (uint64_t(1) << entry_bits) - 1;
     const int64_t bucket = piece->bucket, end = piece[1].start;
     if (piece->start == end) return;
     // Other pieces may hold more of its first and its last line, so those two are counted apart.
@@ -168,13 +185,12 @@ struct GroupEntries {
       }
       if constexpr (std::is_void_v<Value>) {
         offsets[group] = k;
-        do order[k] = words[k] & entry_mask;
+        do order[k] = words[k] & ((uint64_t(1) << entry_bits) - 1);
         while (++k < end && words[k] >> entry_bits == low);
       } else {
         using Acc = typename Config::Acc;
-        __builtin_prefetch(values + (words[min(k + 32, count - 1)] & entry_mask));
-        double sum = load_one<Acc>(values + (words[k] & entry_mask));
-        while (++k < end && words[k] >> entry_bits == low) sum += load_one<Acc>(values + (words[k] & entry_mask));
+        double sum = value_at(k);
+        while (++k < end && words[k] >> entry_bits == low) sum += value_at(k);
         store(sums + group, Vec<Acc, 1>{Acc(sum)});
       }
     }

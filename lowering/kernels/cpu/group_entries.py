@@ -50,6 +50,8 @@ def group_entries(
         return None
     if any(t.shape != (count,) or t.dtype not in (torch.int32, torch.int64) for t in coordinates):
         return None
+    if values is not None and accumulation_dtype(values.dtype) == torch.float32 and low_bits <= 32:
+        entry_bits = 32  # the words carry the values
     dtype = ids.dtype if all(t.dtype == ids.dtype for t in coordinates) else torch.int64
     if (kernel := _kernel(len(sizes), dtype, dtype_of(values), compressed_as)) is None:
         return None
