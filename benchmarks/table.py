@@ -67,6 +67,7 @@ def draw(lines: Sequence[Line], title: str, path: Path) -> None:
         [x for x, _ in targets], [y for _, y in targets], 18, "#f0e442", "D", edgecolors="black", zorder=3
     )
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.1)
     axes.set(xscale="log", ylim=(len(lines) - 0.4, -0.6))
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32], [f"{tick}x" for tick in ticks])
     axes.set_yticks(places, [line.name for line in lines], fontsize=7.5)

@@ -40,6 +40,7 @@ CASES = {
         "a_hot_row": 3,
     },
     "fuse_epilogues": {"activations_leave_no_pointwise_node": 1, "near_misses": 2},
+    "fuzz": {"eager": 1, "lowered": 3, "compiled": 1},
     "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1},
     "huge": {"a_million_squared": 30},
     "indexing": {"compiled": 0},

@@ -1,4 +1,4 @@
-"""A seeded minute of `make fuzz`."""
+"""Fixed seeds of `make fuzz`, of which `--quick` runs about a minute."""
 
 import pytest
 
