@@ -11,6 +11,8 @@ import quick
 
 # Inductor would start a process for each instruction set, to try it out.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# For the workers, whose idle threads would spin on the cores of the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
