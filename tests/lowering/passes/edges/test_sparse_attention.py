@@ -140,6 +140,16 @@ def test_a_masked_product_is_never_formed(lowered, name, kind):
     assert result.shape == (10,) and not any("mm" in listing for listing in lowered.before)
 
 
+def test_a_fused_result_whose_size_depends_on_the_data(lowered):
+    a = sparse(12, 10, kind="messy_coo")
+    mask = stored_mask(a)
+    agree_compiled(
+        lambda a, p, q: torch.sparse.sampled_addmm(a, p, q, beta=2),
+        *(a, torch.randn(12, 4), torch.randn(4, 10)),
+        oracle=lambda a, p, q: torch.addmm(a, p, q, beta=2) * mask,
+    )
+
+
 def test_a_batch_of_masked_products(lowered):
     a = sparse(3, 12, 10)
     mask = stored_mask(a)
