@@ -31,6 +31,7 @@ without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.Dis
 assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
 current_backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+CALLS_ATEN = "should_fallback"  # in a node's meta, it keeps Inductor from generating code for the node
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
 

@@ -58,6 +58,11 @@ CASES = {
     "joining": {"compiled": 0},
     "kernels": {"update_rows": 11, "dtypes_on_skewed_rows": 6, "widths": 9, "segment_argmax": 7},
     "layers": {"a_weight_that_is_pruned_inside_the_graph": 0, "compiled": 1, "dtypes": 2},
+    "leave_to_aten": {
+        "a_boolean_sum_with_alpha": 1,
+        "an_empty_tensor_at_indices_that_depend_on_the_data": 0,
+        "complex_sums_of_empty_and_expanded_tensors": 0,
+    },
     "masking": {"masked_reductions_compile": 0},
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
     "on_gpu": {"against_dense": 12},
@@ -77,6 +82,7 @@ CASES = {
         "changing_nnz": 2,
         "a_second_process_hits_the_cache_and_needs_no_import": 0,
     },
+    "round_compared": {"a_winner_is_found_in_half_precision": 1},
     "sampled_products": {"compiled": 0},
     "sparse_attention": {
         "scatter_softmax_and_its_near_misses": 3,

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, free_unbacked_symbols
 
+from sparse_dispatch.lowering.passes.edges.forms import is_incoming_gradient
 from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR, leaves, rename_size
 
 _MARK = "sparse_names_size"
@@ -26,8 +27,8 @@ def _size_gradients_as_outputs(graph: Graph) -> None:
     outputs = dict(
         zip(graph.output_node().meta.get("desc", ()), leaves(graph.output_node().args), strict=False)
     )
-    for node in graph.find_nodes(op="placeholder"):
-        if (output := outputs.get(getattr(node.meta.get("desc"), "output", None))) is None:
+    for node in filter(is_incoming_gradient, graph.nodes):
+        if (output := outputs.get(node.meta["desc"].output)) is None:
             continue
         for size, wanted in zip(node.meta["val"].shape, output.meta["val"].shape, strict=True):
             names = dict(zip(_in_order_made(size), _in_order_made(wanted), strict=False))

@@ -47,8 +47,6 @@ def random_program(chance, length, for_graph):
             y = function(x, *(_twin(other).to(dtype) for other in others))
         except (RuntimeError, IndexError):
             continue
-        if for_graph and dtype.is_complex and 0 in (x.numel(), y.numel(), *map(torch.numel, others)):
-            break  # Inductor cannot add empty complex tensors, dense or not
         if y.dtype == dtype and (dtype not in TOLERANCE or widened(y).abs().le(1000).all()):
             x, operands = y.detach().requires_grad_(x.requires_grad), operands + others
             steps.append((name, function, len(others)))

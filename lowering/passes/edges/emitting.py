@@ -28,7 +28,7 @@ class _Emitter:
         self._sizes: dict[Size, tuple[Node, int | None]] = {}
         self._strict = set()  # the ids that something in the graph would refuse if they were negative
         # Incoming gradients go last, as forward must not take a size from one.
-        for node in sorted(graph.nodes, key=lambda x: x.op == "placeholder" and "tangents" in x.name):
+        for node in sorted(graph.nodes, key=forms.is_incoming_gradient):
             if isinstance(value := node.meta.get("val"), torch.SymInt):
                 self._sizes.setdefault(forms.plain(value), (node, None))
             elif forms.is_tensor(node):

@@ -45,6 +45,10 @@ def is_backward(node: Node) -> bool:
     return "backward" in str(node.meta.get("partitioner_tag"))
 
 
+def is_incoming_gradient(node: Node) -> bool:
+    return node.op == "placeholder" and hasattr(node.meta.get("desc"), "output")
+
+
 def reshaped_from(node: Node) -> Node | None:
     """Its input, if that has the same elements in the same order, and the same rows."""
     operation, source = operation_of(node), node.args[0] if node.args else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Set
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -54,6 +55,14 @@ def _lifts(lifter: Lifter, terms: Gather, acc: torch.dtype) -> list[tuple[Layout
     return sorted(found, key=lambda pair: (not gathers_rows(pair[1].term), -len(pair[1].nodes)))
 
 
+def _result(
+    node: Node, kind: str, lifted: Lifted, layout: Layout, acc: torch.dtype, nnz: Size, **rest: Any
+) -> Result:
+    return Result(
+        node, kind, lifted.term, layout, acc, nnz, nodes=lifted.nodes, covered=lifted.wide_nodes, **rest
+    )
+
+
 def scattered(lifter: Lifter, node: Node, scatter: Scatter) -> list[Result]:
     kind, index, terms, empty, start = scatter
     if not (acc := _accumulation_dtype(node, terms.source, terms.weights)) or index.nnz == 0:
@@ -62,7 +71,7 @@ def scattered(lifter: Lifter, node: Node, scatter: Scatter) -> list[Result]:
         return []
     constant = empty if kind in ("max", "min") else None
     return [
-        Result(node, kind, lifted.term, layout, acc, index.nnz, index, constant, *lifted[1:], start)
+        _result(node, kind, lifted, layout, acc, index.nnz, index=index, constant=constant, start=start)
         for layout, lifted in _lifts(lifter, terms, acc)
     ]
 
@@ -76,7 +85,7 @@ def summed_over_entries(lifter: Lifter, node: Node, grouped: Set[Index]) -> Resu
     index = next((index for index in indices_of(lifted.term) if index in grouped), None)
     if index is None or not gathers_rows(lifted.term) or not (is_wide(lifted.term) or dots_of(lifted.term)):
         return None
-    return Result(node, "sum", lifted.term, layout, acc, index.nnz, index, None, *lifted[1:], None, True)
+    return _result(node, "sum", lifted, layout, acc, index.nnz, index=index, over_all_rows=True)
 
 
 def _extent(node: Node) -> tuple[Size, Size]:
@@ -106,4 +115,4 @@ def at_each_entry(lifter: Lifter, node: Node) -> Result | None:
     lifted = lifter.lift(node, layout, acc)
     if is_load(lifted.term) or (node.target in PRIMITIVES and lifted.nodes == {node}):
         return None
-    return Result(node, "each", lifted.term, layout, acc, shape_of(node)[0], None, None, *lifted[1:])
+    return _result(node, "each", lifted, layout, acc, shape_of(node)[0])

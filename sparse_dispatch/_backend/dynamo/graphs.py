@@ -130,9 +130,16 @@ def recompile(module: GraphModule) -> None:
             part.recompile()
 
 
-def runs_on_cpu(graph: GraphModule) -> bool:
-    examples = leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    return all(x.is_cpu for x in examples if isinstance(x, torch.Tensor))
+def _tensors_in(module: GraphModule) -> Iterator[Tensor]:
+    return (x for node in all_nodes(module) for x in leaves(example_of(node)) if isinstance(x, Tensor))
+
+
+def runs_on_cpu(module: GraphModule) -> bool:
+    return all(x.is_cpu for x in _tensors_in(module))
+
+
+def has_complex_tensors(module: GraphModule) -> bool:
+    return any(x.dtype.is_complex for x in _tensors_in(module))
 
 
 def copy_of(module: GraphModule) -> GraphModule:

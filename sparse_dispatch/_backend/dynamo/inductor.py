@@ -1,5 +1,6 @@
 """Inductor, set up for graphs with sparse work."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
 from sparse_dispatch._backend import ordering, sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
+from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
@@ -21,6 +25,7 @@ from sparse_dispatch.lowering.torch_internals import leaves
 
 Compiled = Callable[..., Any]
 
+_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add.Scalar)
 _IN_GRAPH_FUNCTIONS = (
     assemble_input,
     disassemble,
@@ -84,10 +89,20 @@ def configured(mode: str | None, options: Any) -> Any:
     return inductor
 
 
+def _adding_by_aten(settings: dict[str, Any]) -> Callable[..., Any]:
+    """Inductor adds complex tensors through real views, which fails if they are empty or expanded."""
+    with config.patch(settings):
+        table = {op: rule for op, rule in select_decomp_table().items() if op not in _ADDITIONS}
+    return functools.partial(compile_fx, config_patches=settings, decompositions=table)
+
+
 def compile_with_passes(
     graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any
 ) -> Compiled:
-    compiled: Compiled = configured(mode, options)(graph, inputs)
+    inductor = configured(mode, options)
+    if graphs.has_sparse_work(graph) and graphs.has_complex_tensors(graph):
+        inductor = _adding_by_aten(inductor.config)
+    compiled: Compiled = inductor(graph, inputs)
     return compiled
 
 

@@ -1,0 +1,26 @@
+"""Has Inductor call ATen for the few nodes that it would lower wrongly."""
+
+import torch
+from torch.fx import Graph, Node
+
+from sparse_dispatch.lowering.passes.edges.forms import is_tensor, shape_of, value_of
+from sparse_dispatch.lowering.torch_internals import CALLS_ATEN
+
+aten = torch.ops.aten
+
+
+def _scales_booleans(node: Node) -> bool:
+    """It would multiply them into 64-bit integers, and store those past the end of the result."""
+    is_scaled = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) != 1
+    return is_scaled and is_tensor(node) and value_of(node).dtype == torch.bool
+
+
+def _indexes_nothing(node: Node) -> bool:
+    """It refuses an empty tensor unless it knows that there are no indices, which may depend on the data."""
+    return node.target is aten.index.Tensor and 0 in shape_of(node.args[0])
+
+
+def leave_to_aten(graph: Graph) -> None:
+    for node in graph.nodes:
+        if _scales_booleans(node) or _indexes_nothing(node):
+            node.meta[CALLS_ATEN] = True

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+import sparse_dispatch as sd
+from support import agree_compiled, compiled, dense64, sparse
+
+
+@pytest.mark.parametrize("alpha", [-1, 0, 2])
+def test_a_boolean_sum_with_alpha(alpha):
+    a, x = sparse(3, 7).bool(), torch.rand(3, 7) < 0.3
+    result = compiled(lambda a, x: torch.add(x, a, alpha=alpha))(a, x)
+    assert torch.equal(sd.wrap(result).to_dense(), torch.add(x, dense64(a).bool(), alpha=alpha))
+
+
+def test_an_empty_tensor_at_indices_that_depend_on_the_data():
+    function = compiled(lambda a, x: x[a.coalesce().indices()[0]] + 1)
+    assert function(sparse(3, 3, kind="messy_coo", density=0), torch.ones(0, 2)).shape == (0, 2)
+    with pytest.raises(IndexError):
+        function(sparse(3, 3, kind="messy_coo", density=1), torch.ones(0, 2))
+
+
+@pytest.mark.parametrize("density", [0, 0.5])
+def test_complex_sums_of_empty_and_expanded_tensors(density):
+    a = sparse(8, density=density, dtype=torch.complex128)
+    agree_compiled(lambda a: a * a.sum(0, True) + a, a)
