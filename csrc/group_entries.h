@@ -107,18 +107,17 @@ struct GroupEntries {
       }
       return;
     }
-    const int bits = low_bits - sorted_bits, passes = (bits + kDigitBits - 1) / kDigitBits;
     uint64_t *from = bucket, *to = spare;
-    for (int pass = 0; pass < passes; ++pass) {
-      const int done = bits * pass / passes, shift = entry_bits + sorted_bits + done;
-      const uint32_t mask = (1u << (bits * (pass + 1) / passes - done)) - 1;
+    for_each_digit<kDigitBits>(low_bits - sorted_bits, [&](int, int, int done, int bits) SD_INLINE_LAMBDA {
+      const int shift = entry_bits + sorted_bits + done;
+      const uint32_t mask = (1u << bits) - 1;
       uint32_t cursor[1 << kDigitBits], start = 0;
       std::memset(cursor, 0, (mask + 1) * sizeof *cursor);
       for (int64_t i = 0; i < size; ++i) ++cursor[from[i] >> shift & mask];
       for (uint32_t digit = 0; digit <= mask; ++digit) start += exchange(cursor[digit], start);
       for (int64_t i = 0; i < size; ++i) to[cursor[from[i] >> shift & mask]++] = from[i];
       from = exchange(to, from);
-    }
+    });
     if (from != bucket) std::memcpy(bucket, from, size * sizeof *from);
   }
 
@@ -130,15 +129,13 @@ struct GroupEntries {
 
   void sort_crowded(int64_t bucket) const {
     const int64_t size = starts[bucket + 1] - starts[bucket];
-    const int bits = low_bits - sorted_bits, passes = (bits + kDigitBits - 1) / kDigitBits;
     const SortKeys<Words> sorter{nullptr, nullptr, nullptr, nullptr, cursors, size, 0, 0, threads};
     uint64_t *first = words + starts[bucket], *from = first, *to = scratch + starts[bucket];
-    for (int pass = 0; pass < passes; ++pass) {
-      const int done = bits * pass / passes;
-      sorter.pass(entry_bits + sorted_bits + done, bits * (pass + 1) / passes - done,
-                  [from](int64_t k) { return from[k]; }, [to](uint64_t word, int64_t at) { to[at] = word; });
+    for_each_digit<kDigitBits>(low_bits - sorted_bits, [&](int, int, int done, int bits) {
+      sorter.pass(entry_bits + sorted_bits + done, bits, [from](int64_t k) { return from[k]; },
+                  [to](uint64_t word, int64_t at) { to[at] = word; });
       from = exchange(to, from);
-    }
+    });
     if (from != first) parallel_for(threads, threads, [&](int64_t task) {
       const int64_t begin = size * task / threads;
       std::memcpy(first + begin, from + begin, (size * (task + 1) / threads - begin) * sizeof *from);

@@ -33,7 +33,7 @@ struct SegmentSums {
   const Input* x;
   Acc* partials;
   int64_t x_stride, x_rows, rows, nnz, width, threads;
-  bool* valid;  // cleared if an index is out of range
+  bool* valid;  // cleared if an index is out of range; null if they were checked before
 
   struct Tile {
     int64_t start, last;  // the first column, and from there to the last vector
@@ -57,7 +57,8 @@ struct SegmentSums {
     if constexpr (kIndexed) {
       const int64_t id = index[k];
       if (__builtin_expect(uint64_t(id) < uint64_t(x_rows), 1)) return id;
-      return __atomic_store_n(valid, false, __ATOMIC_RELAXED), 0;
+      if (valid) __atomic_store_n(valid, false, __ATOMIC_RELAXED);
+      return 0;
     }
     return k;
   }

@@ -8,6 +8,13 @@
 
 namespace sd {
 
+// Calls visit(pass, passes, first bit, bits) for the fewest passes of nearly equal digits that cover `bits`.
+template <int kDigitBits, class Visit>
+inline void for_each_digit(int bits, const Visit& visit) {
+  const int passes = (bits + kDigitBits - 1) / kDigitBits;
+  for (int i = 0; i < passes; ++i) visit(i, passes, bits * i / passes, bits * (i + 1) / passes - bits * i / passes);
+}
+
 template <class Config>
 struct SortKeys {
   static constexpr int kDigitBits = Config::kDigitBits;
@@ -37,13 +44,8 @@ struct SortKeys {
     std::memset(cursors, 0, tasks * digits * sizeof *cursors);
     each_word([](uint64_t, int64_t) {});
     int64_t start = 0;
-    for (int64_t digit = 0; digit < digits; ++digit) {
-      for (int64_t task = 0; task < tasks; ++task) {
-        const int64_t size = cursors[task * digits + digit];
-        cursors[task * digits + digit] = start;
-        start += size;
-      }
-    }
+    for (int64_t digit = 0; digit < digits; ++digit)
+      for (int64_t task = 0; task < tasks; ++task) start += exchange(cursors[task * digits + digit], start);
     each_word(write);
   }
 
@@ -51,21 +53,20 @@ struct SortKeys {
     advise_huge_pages(scratch, 2 * count * sizeof *scratch);
     advise_huge_pages(sorted, count * sizeof *sorted);
     advise_huge_pages(order, count * sizeof *order);
-    const int low = position_bits, passes = (key_bits + kDigitBits - 1) / kDigitBits;
+    const int low = position_bits;
     const auto pack = [keys = keys, low](int64_t k) { return uint64_t(keys[k]) << low | k; };
     const auto unpack = [sorted = sorted, order = order, low](uint64_t word, int64_t at) {
       sorted[at] = word >> low;
       order[at] = word & ((uint64_t(1) << low) - 1);
     };
-    for (int i = 0; i < passes; ++i) {
-      const int done = key_bits * i / passes, bits = key_bits * (i + 1) / passes - done;
+    for_each_digit<kDigitBits>(key_bits, [&](int i, int passes, int done, int bits) {
       const auto read = [from = scratch + (i + 1) % 2 * count](int64_t k) { return from[k]; };
       const auto write = [to = scratch + i % 2 * count](uint64_t word, int64_t at) { to[at] = word; };
       if (passes == 1) pass(low, bits, pack, unpack);
       else if (i == 0) pass(low, bits, pack, write);
       else if (i < passes - 1) pass(low + done, bits, read, write);
       else pass(low + done, bits, read, unpack);
-    }
+    });
   }
 };
 

@@ -1,4 +1,7 @@
 // Products of two matrices that are compressed by row, on one dense row of workspace for each thread.
+//
+// A long row is cut into a fixed number of pieces, which are added up in order in one more row of workspace.
+// So all threads share it, and no bit of the result depends on how many there are.
 #pragma once
 
 #include "runtime.h"
@@ -10,7 +13,7 @@ namespace sd {
 template <class Config>
 struct SparseProduct {
   using Acc = typename Config::Acc;
-  static constexpr int64_t kRowsPerTask = 32;
+  static constexpr int64_t kRowsPerTask = 32, kPieces = 32;
   enum Stage : int64_t {
     kCount,  // out.offsets[i + 1] = the entries of row i of a @ b
     kMultiply,  // out = a @ b, with sorted rows
@@ -26,22 +29,37 @@ struct SparseProduct {
   // In the order in which the launcher packs them.
   Matrix<typename Config::Index> a, b;
   Matrix<typename Config::Output> out;
-  // Zeroed. For each thread, `columns` sums; and `columns` marks to count, or `columns` / 32 + 64 to multiply.
+  // Zeroed. For each thread, and once more if a row has `long_row` entries: `columns` sums, and marks_of's marks.
   Acc* sums;
   uint64_t* marks;
-  int64_t rows, columns;
+  int64_t rows, columns, long_row;
   Stage stage;
   int64_t threads;
 
+  Acc* sums_of(int64_t thread) const { return sums + thread * columns; }
+
+  uint64_t* marks_of(int64_t thread) const { return marks + thread * (stage == kMultiply ? columns / 32 + 64 : columns); }
+
+  // Of the matrix whose entries are shared out.
+  SD_INLINE int64_t start_of(int64_t row) const { return stage == kSample ? out.offsets[row] : a.offsets[row]; }
+
+  SD_INLINE bool is_long(int64_t row) const { return start_of(row + 1) - start_of(row) >= long_row; }
+
+  int64_t start_of_piece(int64_t row, int64_t piece) const {
+    return start_of(row) + (start_of(row + 1) - start_of(row)) * piece / kPieces;
+  }
+
   template <class Visit>
-  SD_INLINE void for_each_term(int64_t row, const Visit& visit) const {
-    for (int64_t p = a.offsets[row], p_end = a.offsets[row + 1]; p < p_end; ++p)
+  SD_INLINE void for_each_term(int64_t begin, int64_t end, const Visit& visit) const {
+    for (int64_t p = begin; p < end; ++p)
       for (int64_t q = b.offsets[a.ids[p]], q_end = b.offsets[a.ids[p] + 1]; q < q_end; ++q) visit(p, q);
   }
 
   void count(int64_t row, uint64_t* last_seen) const {
     int64_t entries = 0;
-    for_each_term(row, [&](int64_t, int64_t q) { entries += exchange<uint64_t>(last_seen[b.ids[q]], row + 1) <= uint64_t(row); });
+    for_each_term(a.offsets[row], a.offsets[row + 1], [&](int64_t, int64_t q) {
+      entries += exchange<uint64_t>(last_seen[b.ids[q]], row + 1) <= uint64_t(row);
+    });
     out.offsets[row + 1] = entries;
   }
 
@@ -53,7 +71,7 @@ struct SparseProduct {
   // Three levels of bits give the columns in order, without a sort or a scan of the whole row.
   void multiply(int64_t row, Acc* sum, uint64_t* fine) const {
     uint64_t *middle = fine + (columns >> 6) + 1, *coarse = middle + (columns >> 12) + 1;
-    for_each_term(row, [&](int64_t p, int64_t q) {
+    for_each_term(a.offsets[row], a.offsets[row + 1], [&](int64_t p, int64_t q) {
       const uint64_t j = b.ids[q];
       sum[j] += a.values[p] * b.values[q];
       fine[j >> 6] |= uint64_t(1) << (j & 63);
@@ -69,14 +87,72 @@ struct SparseProduct {
       });
   }
 
+  // Calls visit(range, begin, end) for kPieces ranges of the words in a row of bits.
+  template <class Visit>
+  void for_each_range(const Visit& visit) const {
+    const int64_t words = (columns + 63) / 64;
+    parallel_for(kPieces, threads, [&](int64_t range) {
+      visit(range, words * range / kPieces, words * (range + 1) / kPieces);
+    });
+  }
+
+  // Into the spare row of workspace.
+  void add_pieces(int64_t row, int64_t first_piece, int64_t pieces) const {
+    parallel_for(pieces, threads, [&](int64_t i) {
+      const SparseProduct self = *this;
+      uint64_t* bits = marks_of(i);
+      Acc* sum = stage == kMultiply ? sums_of(i) : nullptr;
+      const int64_t piece = first_piece + i;
+      self.for_each_term(start_of_piece(row, piece), start_of_piece(row, piece + 1), [&](int64_t p, int64_t q) {
+        const uint64_t j = self.b.ids[q];
+        bits[j >> 6] |= uint64_t(1) << (j & 63);
+        if (sum) sum[j] += self.a.values[p] * self.b.values[q];
+      });
+    });
+    for_each_range([&](int64_t, int64_t begin, int64_t end) {
+      for (int64_t i = 0; i < pieces; ++i) {
+        for (int64_t word = begin; word < end; ++word) {
+          marks_of(threads)[word] |= marks_of(i)[word];
+          if (stage == kCount) marks_of(i)[word] = 0;
+          else drain(marks_of(i), word, [&](int64_t j) { sums_of(threads)[j] += exchange<Acc>(sums_of(i)[j], 0); });
+        }
+      }
+    });
+  }
+
+  void count_or_multiply_long(int64_t row) const {
+    for (int64_t piece = 0; piece < kPieces; piece += threads) add_pieces(row, piece, min(threads, kPieces - piece));
+    uint64_t* bits = marks_of(threads);
+    int64_t starts[kPieces], entries = 0;
+    for_each_range([&](int64_t range, int64_t begin, int64_t end) {
+      int64_t found = 0;
+      for (int64_t word = begin; word < end; ++word) found += __builtin_popcountll(bits[word]);
+      starts[range] = found;
+    });
+    for (int64_t& start : starts) entries += exchange(start, entries);
+    if (stage == kCount) {
+      out.offsets[row + 1] = entries;
+      std::memset(bits, 0, (columns + 63) / 64 * sizeof *bits);
+      return;
+    }
+    for_each_range([&](int64_t range, int64_t begin, int64_t end) {
+      for (int64_t word = begin, k = out.offsets[row] + starts[range]; word < end; ++word)
+        drain(bits, word, [&](int64_t j) { out.ids[k] = j, out.values[k++] = exchange<Acc>(sums_of(threads)[j], 0); });
+    });
+  }
+
   // A mark tells an absent entry of `a`, which must not meet an infinity of `b`.
-  void sample(int64_t row, Acc* dense, uint64_t* last_seen) const {
+  void spread(int64_t row, Acc* dense, uint64_t* last_seen) const {
     const uint64_t mark = row + 1;
     for (int64_t p = a.offsets[row]; p < a.offsets[row + 1]; ++p) {
       const int64_t j = a.ids[p];
       dense[j] = a.values[p] + (exchange(last_seen[j], mark) == mark ? dense[j] : 0);
     }
-    for (int64_t k = out.offsets[row]; k < out.offsets[row + 1]; ++k) {
+  }
+
+  void sample(int64_t row, int64_t begin, int64_t end, const Acc* dense, const uint64_t* last_seen) const {
+    const uint64_t mark = row + 1;
+    for (int64_t k = begin; k < end; ++k) {
       Acc dot = 0;
       for (int64_t q = b.offsets[out.ids[k]]; q < b.offsets[out.ids[k] + 1]; ++q)
         if (last_seen[b.ids[q]] == mark) dot += dense[b.ids[q]] * b.values[q];
@@ -84,21 +160,37 @@ struct SparseProduct {
     }
   }
 
+  void run_short(int64_t row, int64_t thread) const {
+    if (stage == kCount) return count(row, marks_of(thread));
+    if (stage == kMultiply) return multiply(row, sums_of(thread), marks_of(thread));
+    spread(row, sums_of(thread), marks_of(thread));
+    sample(row, out.offsets[row], out.offsets[row + 1], sums_of(thread), marks_of(thread));
+  }
+
+  void run_long(int64_t row) const {
+    if (stage != kSample) return count_or_multiply_long(row);
+    spread(row, sums, marks);
+    parallel_for(kPieces, threads, [&](int64_t piece) {
+      sample(row, start_of_piece(row, piece), start_of_piece(row, piece + 1), sums, marks);
+    });
+  }
+
   void run() const {
     if (stage == kMultiply) {
       advise_huge_pages(out.ids, out.offsets[rows] * sizeof *out.ids);
       advise_huge_pages(out.values, out.offsets[rows] * sizeof *out.values);
     }
+    // First, as they need the marks to be zero. A step of `long_row` entries can skip none of them.
+    for (int64_t k = long_row - 1; k < start_of(rows); k += long_row) {
+      const int64_t row = first_false(0, rows, [&](int64_t i) { return start_of(i + 1) <= k; });
+      if (is_long(row) && k - long_row < start_of(row)) run_long(row);
+    }
     int64_t next = 0;
     parallel_for(threads, threads, [&](int64_t thread) {
       const SparseProduct self = *this;
-      uint64_t* own = marks + thread * (stage == kMultiply ? columns / 32 + 64 : columns);
       for (int64_t first; (first = __atomic_fetch_add(&next, kRowsPerTask, __ATOMIC_RELAXED)) < rows;) {
-        for (int64_t row = first; row < min(first + kRowsPerTask, rows); ++row) {
-          if (stage == kCount) self.count(row, own);
-          else if (stage == kMultiply) self.multiply(row, sums + thread * columns, own);
-          else self.sample(row, sums + thread * columns, own);
-        }
+        for (int64_t row = first; row < min(first + kRowsPerTask, rows); ++row)
+          if (!self.is_long(row)) self.run_short(row, thread);
       }
     });
   }

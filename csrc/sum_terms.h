@@ -18,7 +18,7 @@ struct SumTerms {
 
   // The number of distinct ids, or -1 if an index is out of range.
   int run() const {
-    if (!out) return terms.are_valid() ? terms.group(threads) : -1;
+    if (!out) return terms.are_valid(threads) ? terms.group(threads) : -1;
     advise_huge_pages(out, distinct * terms.width * sizeof *out);
     const SegmentSums<Config> shared = terms.sums(distinct, threads);
     shared.for_each_task(2, [&](int64_t, int64_t first, int64_t end) {

@@ -69,7 +69,7 @@ struct UpdateRows {
   bool run() const {
     int64_t total = 0, largest = 0;
     for (const Table* table = tables; table < tables + count; ++table) {
-      if (!table->are_valid()) return false;
+      if (!table->are_valid(threads)) return false;
       const int64_t work = table->nnz * table->width;
       total += work, largest = max(work, largest);
     }

@@ -121,6 +121,35 @@ def test_a_row_with_half_of_the_entries(threads, columns):
     same(b.add(a, alpha=2), y + 2 * x)
 
 
+@pytest.mark.parametrize("columns", [1, 70, 5000])
+def test_threads_share_the_long_rows_of_a_product(columns, threads):
+    def factor(row, rows, columns):
+        axes = Entries(row, torch.randint(columns, row.shape)).axes(rows, columns, row.device)
+        return reference.Factor(*axes, torch.randn(len(row)).double())
+
+    lengths = torch.tensor([1 << 15, 3, 0, 90_000, (1 << 15) - 1, 40_000])
+    a, b = factor(torch.repeat_interleave(lengths), 6, 900), factor(skewed(900, 1200), 900, columns)
+    grad = factor(torch.arange(6).repeat(40), 6, columns)
+    shared = cpu.sparse_product(a, b), cpu.sampled_sparse_dot(*a[:2], grad, b)
+    torch.testing.assert_close(shared[0], reference.sparse_product(a, b))
+    torch.testing.assert_close(shared[1], reference.sampled_sparse_dot(*a[:2], grad, b))
+    torch.set_num_threads(3)
+    assert torch.equal(cpu.sparse_product(a, b)[2], shared[0][2])
+
+
+@pytest.mark.parametrize("rows", [1, 900, 10**7])
+@pytest.mark.parametrize("in_order", [False, True])
+def test_threads_share_the_search_for_distinct_ids(rows, in_order, threads):
+    ids, x = skewed(rows, 70_000), torch.randint(9, (70_000, 1)).float()
+    ids = ids.sort().values if in_order else ids
+    distinct, sums = sum_terms(Terms(ids, None, None, x), rows, x.dtype, 1)
+    expected, groups = ids.unique(return_inverse=True)
+    assert torch.equal(distinct[0], expected)
+    assert torch.equal(sums, torch.zeros_like(sums).index_add(0, groups, x))
+    ids[-1] = rows
+    assert sum_terms(Terms(ids, None, None, x), rows, x.dtype, 1) is None
+
+
 @every_float
 @pytest.mark.parametrize(("width", "is_weighted"), [(1, True), (20, False)])
 def test_sum_terms(dtype, width, is_weighted, threads):

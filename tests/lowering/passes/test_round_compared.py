@@ -18,14 +18,17 @@ def after(function, dtype=torch.bfloat16):
 
 
 def test_every_use_reads_the_rounded_terms():
-    assert_expected_inline(after(lambda x: (y := x * x).t().abs() == y.amax(1)), """\
+    assert_expected_inline(
+        after(lambda x: (y := x * x).t().abs() == y.amax(1)),
+        """\
 mul = aten.mul.Tensor(x_1, x_1)
 rounded_default = sparse_dispatch.rounded(mul)
 t = aten.t(rounded_default)
 abs_1 = aten.abs(t)
 amax = aten.amax(rounded_default, [1])
 eq = aten.eq.Tensor(abs_1, amax)
-return eq""")
+return eq""",
+    )
 
 
 def test_near_misses():
