@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.dtypes import INDICES, index_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
 from sparse_dispatch.lowering.kernels.groupings import grouping_of
 from sparse_dispatch.lowering.kernels.indices import (
@@ -176,7 +176,7 @@ def checked_offsets(
 def _checked_copy(
     indices: Tensor, size: int, nnz: int, compressed: bool, name: str, from_end: bool, wait: bool
 ) -> Axis:
-    if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
+    if indices.dim() != 1 or indices.dtype not in INDICES:
         raise PatternError(
             f"{name} indices must be 1-D int32 or int64, not {indices.dim()}-D {indices.dtype}"
         )

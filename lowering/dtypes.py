@@ -4,6 +4,7 @@ import torch
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float64, torch.float32, *HALF)
+INDICES = (torch.int32, torch.int64)
 
 
 def accumulation_dtype(dtype: torch.dtype, *others: torch.dtype) -> torch.dtype:

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparse_dispatch._checks import differ, same_device
 from sparse_dispatch._embeddings.lookup import Bags, look_up
 from sparse_dispatch._embeddings.tap import Tap
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.dtypes import INDICES, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.bags import bag_offsets, checked_ids
 from sparse_dispatch.lowering.primitives.matrix import Entries
@@ -26,7 +26,7 @@ def _check_operands(name: str, weight: Tensor, **indices: Tensor | None) -> None
         raise OperandError(f"{name}: the table must be 2-D, not {weight.dim()}-D")
     for what, tensor in indices.items():
         if tensor is not None:
-            if tensor.dtype not in (torch.int32, torch.int64):
+            if tensor.dtype not in INDICES:
                 raise OperandError(f"{name}: the {what} must be int32 or int64, not {tensor.dtype}")
             same_device(name, tensor, weight)
 

@@ -19,6 +19,7 @@ from sparse_dispatch._pattern import Pattern, unravel
 from sparse_dispatch._registry import implements
 from sparse_dispatch._rules.shapes import reshaped
 from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.primitives.group import match
 from sparse_dispatch.lowering.primitives.indices import chosen_ids, true_positions
@@ -95,7 +96,7 @@ def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor], from_end: 
 
 
 def _require_integers(name: str, index: Tensor) -> None:
-    if index.dtype not in (torch.int32, torch.int64):
+    if index.dtype not in INDICES:
         raise IndexError(f"{name}: an index must be int32, int64 or bool, not {index.dtype}")
 
 

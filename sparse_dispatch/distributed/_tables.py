@@ -10,7 +10,7 @@ from sparse_dispatch._embeddings import functional
 from sparse_dispatch.distributed import _engines, _halo, _shards
 from sparse_dispatch.distributed._messages import INPUT_ERRORS, require_agreement
 from sparse_dispatch.distributed._torch_internals import outside_graphs
-from sparse_dispatch.lowering.dtypes import name_of
+from sparse_dispatch.lowering.dtypes import INDICES, name_of
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.bags import checked_ids
 from sparse_dispatch.lowering.primitives.group import group
@@ -93,7 +93,7 @@ class _ShardedTable(nn.Module):
         claim: str | Exception = self._claim()
         wanted = self.weight.new_empty(0, dtype=torch.int64)
         try:
-            if input.dtype not in (torch.int32, torch.int64) or input.device != wanted.device:
+            if input.dtype not in INDICES or input.device != wanted.device:
                 raise OperandError(
                     f"{name}: the ids must be int32 or int64 on {wanted.device}, not {input.dtype} on "
                     f"{input.device}"

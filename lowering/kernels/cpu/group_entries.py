@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.dtypes import INDICES, accumulation_dtype
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import TASKS_PER_THREAD, address_of, declarations, dtype_of
 
@@ -48,7 +48,7 @@ def group_entries(
     low_bits = sum(bits) - bucket_bits
     if sum(bits) > 63 or low_bits + entry_bits > 64 or not 0 < count < 2**31:
         return None
-    if any(t.shape != (count,) or t.dtype not in (torch.int32, torch.int64) for t in coordinates):
+    if any(t.shape != (count,) or t.dtype not in INDICES for t in coordinates):
         return None
     if values is not None and accumulation_dtype(values.dtype) == torch.float32 and low_bits <= 32:
         entry_bits = 32  # the words carry the values

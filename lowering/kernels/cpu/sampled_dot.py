@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import MOST_VECTORS, address_of, declarations, lanes_for
+from sparse_dispatch.lowering.kernels.memory import note_gather
 from sparse_dispatch.lowering.kernels.reference import sampled_dot as reference
 
 
@@ -30,4 +31,7 @@ def sampled_dot(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype, ou
     kernel = _kernel(tuple(t.dtype for t in tensors), acc, lanes, vectors, row.in_order)
     if kernel is None:
         return reference.sampled_dot(row, col, p, q, acc, output)
+    note_gather(q, row.nnz)
+    if not row.in_order:
+        note_gather(p, row.nnz)
     kernel(*map(address_of, tensors), p.stride(0), q.stride(0), row.nnz, width, torch.get_num_threads())

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.epilogue import Epilogue
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import (
@@ -18,9 +18,8 @@ from sparse_dispatch.lowering.kernels.cpu.config import (
     tile_for,
 )
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
+from sparse_dispatch.lowering.kernels.memory import note_gather
 from sparse_dispatch.lowering.kernels.reference import segment_reduce as reference
-
-_INDEX_DTYPES = {torch.int32, torch.int64}
 
 
 @functools.cache
@@ -41,15 +40,17 @@ def _kernel(
 def _launch(
     matrix: Sequence[Tensor | None],
     nnz: int,
-    are_checked: bool,
-    may_have_long_rows: bool,
+    longest_row: int | None,
     x: Tensor,
     acc: torch.dtype,
     epilogue: Epilogue,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> bool:
-    """`matrix` is the offsets, the ids, the order and the weights. False if it cannot, or an index is bad."""
+    """`matrix` is the offsets, the ids, the order and the weights. False if it cannot, or an index is bad.
+
+    With no `longest_row`, the offsets have not been checked.
+    """
     (columns, width), rows = x.shape, outputs[0].shape[0]
     x = x.contiguous() if width == 1 else x
     inputs = (*matrix, x)
@@ -57,37 +58,60 @@ def _launch(
     kernel = _kernel(tuple(map(dtype_of, inputs)), acc, tile_for(width, acc), epilogue, *fused)
     if kernel is None:
         return False
+    if matrix[1] is not None:
+        note_gather(x, nnz)
+    may_have_long_rows = (nnz if longest_row is None else longest_row) >= BLOCK
     partials = x.new_empty(nnz // BLOCK * width, dtype=acc) if may_have_long_rows else None
     return bool(
         kernel(
             *map(address_of, (*inputs, partials)),
-            *(x.stride(0), columns, rows, nnz, width, torch.get_num_threads(), 0, not are_checked),
+            *(x.stride(0), columns, rows, nnz, width, torch.get_num_threads(), 0, longest_row is None),
             *[field for t in operands for field in (t.data_ptr(), t.stride(0))],
             *map(address_of, outputs),
         )
     )
 
 
-def segment_reduce(row: Axis, col: Axis, weights: Tensor | None, x: Tensor, *rest: Any) -> None:
-    """The rest is as for the reference."""
+def segment_reduce(
+    row: Axis,
+    col: Axis,
+    weights: Tensor | None,
+    x: Tensor,
+    acc: torch.dtype,
+    epilogue: Epilogue,
+    operands: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> None:
     offsets, order = row.grouping
     matrix = offsets, row.grouped_ids(col), None if weights is None else order, weights
-    if not _launch(matrix, row.nnz, True, row.longest_group >= BLOCK, x, *rest):
-        reference.segment_reduce(row, col, weights, x, *rest)
+    if not _launch(matrix, row.nnz, row.longest_group, x, acc, epilogue, operands, outputs):
+        reference.segment_reduce(row, col, weights, x, acc, epilogue, operands, outputs)
+
+
+def _is_list(t: Tensor, length: int) -> bool:
+    return t.is_cpu and t.shape == (length,) and t.is_contiguous()
 
 
 def reduce_csr(
-    offsets: Tensor | None, ids: Tensor | None, weights: Tensor | None, x: Tensor, *rest: Any
+    offsets: Tensor | None,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    x: Tensor,
+    acc: torch.dtype,
+    epilogue: Epilogue,
+    operands: Sequence[Tensor],
+    outputs: Sequence[Tensor],
 ) -> bool:
     """Reads a caller's own indices, to save comparing them with a copy. False if they do not suit."""
     if offsets is None or ids is None or not x.numel():
         return False
-    parts = (offsets, ids) if weights is None else (offsets, ids, weights)
-    nnz, rows = ids.numel(), rest[-1][0].shape[0]
+    nnz, rows = ids.numel(), outputs[0].shape[0]
     return (
-        all(t.is_cpu and t.stride() == (1,) for t in parts)
-        and {offsets.dtype, ids.dtype} <= _INDEX_DTYPES
-        and (offsets.numel(), parts[-1].numel()) == (rows + 1, nnz)
-        and rows > 0
-        and _launch((offsets, ids, None, weights), nnz, False, nnz >= BLOCK, x, *rest)
+        rows > 0
+        and offsets.dtype in INDICES
+        and ids.dtype in INDICES
+        and _is_list(offsets, rows + 1)
+        and _is_list(ids, nnz)
+        and (weights is None or _is_list(weights, nnz))
+        and _launch((offsets, ids, None, weights), nnz, None, x, acc, epilogue, operands, outputs)
     )

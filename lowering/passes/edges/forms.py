@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.passes.pointwise import CAST, constant_of, operation_of
 from sparse_dispatch.lowering.primitives import indices, segment_reduce
 from sparse_dispatch.lowering.torch_internals import storage_of
@@ -108,7 +109,7 @@ def _ids_behind(node: Node) -> Node | None:
 
 
 def _holds_ids(node: Any) -> bool:
-    return is_tensor(node) and value_of(node).dtype in (torch.int32, torch.int64)
+    return is_tensor(node) and value_of(node).dtype in INDICES
 
 
 def _index(node: Any, size: Size, nnz: Size, compressed: bool = False, wraps: bool = False) -> Index | None:
