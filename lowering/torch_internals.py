@@ -208,6 +208,13 @@ def rename_size(size: Any, old: Any, new: Any) -> None:
         size.node.shape_env._rename_unbacked_to(old, new)
 
 
+def merged_repeats(graph: torch.fx.Graph) -> torch.fx.Graph:
+    """A copy in which equal nodes are one, as the partitioner makes it. Nodes keep their names."""
+    from torch._functorch.compile_utils import fx_graph_cse
+
+    return fx_graph_cse(graph)
+
+
 def surely(condition: Any) -> bool:
     """A condition on sizes, taken as false where it hangs on a size that only the data decides."""
     if isinstance(condition, bool):

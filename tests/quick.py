@@ -61,10 +61,12 @@ CASES = {
     "leave_to_aten": {
         "a_boolean_sum_with_alpha": 1,
         "an_empty_tensor_at_indices_that_depend_on_the_data": 0,
+        "a_complex_sum_into_an_empty_dense_tensor": 0,
         "complex_sums_of_empty_and_expanded_tensors": 0,
     },
     "masking": {"masked_reductions_compile": 0},
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
+    "name_sizes": {"backward_knows_the_sizes_of_merged_sorts": 0},
     "on_gpu": {"against_dense": 12},
     "opinfo": {"against_dense": 30},
     "optimizers": {
@@ -72,6 +74,7 @@ CASES = {
         "stochastic_rounding_keeps_small_steps": 1,
         "half_precision_keeps_float32_state": 2,
     },
+    "part_targets": {"the_least_of_one_entry": 0},
     "pattern_kernels": {"large_matrices_against_scipy": 1},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
     "products": {"spelling": 40, "dtypes": 7},

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, free_unbacked_symbols
 
 from sparse_dispatch.lowering.passes.edges.forms import is_incoming_gradient
-from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR, leaves, rename_size
+from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR, leaves, merged_repeats, rename_size
 
 _MARK = "sparse_names_size"
 
@@ -22,24 +22,46 @@ def _in_order_made(size: Any) -> list[Any]:
     return sorted(free_unbacked_symbols(size), key=lambda symbol: (len(symbol.name), symbol.name))
 
 
-def _size_gradients_as_outputs(graph: Graph) -> None:
-    """An incoming gradient has its shape from an earlier trace, with other symbols for the same sizes."""
-    outputs = dict(
-        zip(graph.output_node().meta.get("desc", ()), leaves(graph.output_node().args), strict=False)
-    )
-    for node in filter(is_incoming_gradient, graph.nodes):
-        if (output := outputs.get(node.meta["desc"].output)) is None:
-            continue
-        for size, wanted in zip(node.meta["val"].shape, output.meta["val"].shape, strict=True):
+def _sizes_in(node: Node) -> list[Any]:
+    values = leaves(node.meta.get("val"))
+    return [size for x in values for size in (x.shape if isinstance(x, Tensor) else [x])]
+
+
+def _size_as(node: Node, twin: Node) -> None:
+    """The two are known to have the same sizes, perhaps under other symbols."""
+    for size, wanted in zip(_sizes_in(node), _sizes_in(twin), strict=True):
+        if isinstance(size, torch.SymInt) and isinstance(wanted, torch.SymInt):
             names = dict(zip(_in_order_made(size), _in_order_made(wanted), strict=False))
             if names and size.node.expr.xreplace(names) == wanted.node.expr:
                 for old, new in names.items():
                     rename_size(size, old, new)
 
 
+def _size_repeats_alike(graph: Graph) -> None:
+    """The partitioner merges equal nodes, and would leave the symbols of those that it drops undefined."""
+    if sum(bool(node.meta.get("unbacked_bindings")) for node in graph.nodes) < 2:
+        return
+    nodes = {node.name: node for node in graph.nodes}
+    for kept in merged_repeats(graph).nodes:
+        for before, after in zip(leaves(nodes[kept.name].args), leaves(kept.args), strict=True):
+            if isinstance(before, Node) and before.name != after.name:
+                _size_as(before, nodes[after.name])
+
+
+def _size_gradients_as_outputs(graph: Graph) -> None:
+    """An incoming gradient has its shape from an earlier trace, with other symbols for the same sizes."""
+    outputs = dict(
+        zip(graph.output_node().meta.get("desc", ()), leaves(graph.output_node().args), strict=False)
+    )
+    for node in filter(is_incoming_gradient, graph.nodes):
+        if (output := outputs.get(node.meta["desc"].output)) is not None:
+            _size_as(node, output)
+
+
 def name_sizes(graph: Graph) -> None:
     """An assertion keeps each new node from being dropped as dead code."""
     graph.eliminate_dead_code()
+    _size_repeats_alike(graph)
     _size_gradients_as_outputs(graph)
     named = set(find_symbol_binding_fx_nodes(graph))
     for node in list(graph.nodes):

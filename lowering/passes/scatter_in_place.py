@@ -76,7 +76,7 @@ def _absorb_product(graph: Graph, addmm: Node) -> None:
         _scatter_into(graph, addmm, sparse, product)
 
 
-def _storages(node: Node) -> set[int]:
+def storages_of(node: Node) -> set[int]:
     return {storage_of(t) for t in leaves(node.meta.get("val")) if isinstance(t, Tensor)}
 
 
@@ -93,8 +93,8 @@ def _is_written_through(view: Node, base: Node) -> bool:
 def _owns_dense(graph: Graph, scatter: Node) -> bool:
     dense = scatter.args[0]
     assert isinstance(dense, Node)
-    storage = _storages(dense)
-    aliases = [node for node in graph.nodes if _storages(node) & storage]
+    storage = storages_of(dense)
+    aliases = [node for node in graph.nodes if storages_of(node) & storage]
     terms = [x for x in leaves(scatter.args[1:]) if isinstance(x, Node)]
     return (
         aliases[0].op == "call_function"

@@ -42,7 +42,7 @@ class _Backend:
         def compile_plain(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             if is_sparse_work and graphs.runs_on_cpu(graph) and not has_compiler():
                 return inductor.compile_without_kernels(graph, inputs)
-            return inductor.compile_with_passes(graph, inputs, mode, options)
+            return inductor.compile_with_passes(graph, inputs, mode, options, is_sparse_work)
 
         is_sparse_work = graphs.has_sparse_work(graph)
         return lower(graph, inputs, compile_plain)

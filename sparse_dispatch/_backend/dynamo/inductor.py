@@ -97,10 +97,10 @@ def _adding_by_aten(settings: dict[str, Any]) -> Callable[..., Any]:
 
 
 def compile_with_passes(
-    graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any
+    graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any, is_sparse_work: bool
 ) -> Compiled:
     inductor = configured(mode, options)
-    if graphs.has_sparse_work(graph) and graphs.has_complex_tensors(graph):
+    if is_sparse_work and graphs.has_complex_tensors(graph):
         inductor = _adding_by_aten(inductor.config)
     compiled: Compiled = inductor(graph, inputs)
     return compiled

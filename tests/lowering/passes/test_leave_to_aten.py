@@ -23,3 +23,8 @@ def test_an_empty_tensor_at_indices_that_depend_on_the_data():
 def test_complex_sums_of_empty_and_expanded_tensors(density):
     a = sparse(8, density=density, dtype=torch.complex128)
     agree_compiled(lambda a: a * a.sum(0, True) + a, a)
+
+
+def test_a_complex_sum_into_an_empty_dense_tensor():
+    a, x = sparse(4, 0, dtype=torch.complex128), torch.ones(4, 0, dtype=torch.complex128)
+    agree_compiled(lambda a, x: x.clone().add_(a, alpha=2), a, x)
