@@ -66,7 +66,10 @@ CASES = {
     },
     "masking": {"masked_reductions_compile": 0},
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
-    "name_sizes": {"backward_knows_the_sizes_of_merged_sorts": 0},
+    "name_sizes": {
+        "backward_knows_the_sizes_of_merged_sorts": 0,
+        "an_expanded_constant_whose_size_depends_on_the_data": 0,
+    },
     "on_gpu": {"against_dense": 12},
     "opinfo": {"against_dense": 30},
     "optimizers": {

@@ -12,6 +12,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from sparse_dispatch._backend import ordering, sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
@@ -21,7 +22,7 @@ from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.name_sizes import unmark_sizes
 from sparse_dispatch.lowering.sources import package_digest
-from sparse_dispatch.lowering.torch_internals import leaves
+from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
 
 Compiled = Callable[..., Any]
 
@@ -73,6 +74,14 @@ class _Partitioner(CustomPartitionerFn):
         return None if theirs is None else (package_digest(), theirs)
 
 
+def _on_joint_graph(graph: Graph) -> None:
+    run_joint_passes(graph)
+    # Folding asks if a constant is contiguous, and fails where that depends on the data.
+    tensors = (x for node in graph.nodes if isinstance(x := node.meta.get("val"), torch.Tensor))
+    if any(has_free_unbacked_symbols(x.shape) and not is_surely_contiguous(x) for x in tensors):
+        config.joint_graph_constant_folding = False
+
+
 def configured(mode: str | None, options: Any) -> Any:
     inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)
 
@@ -81,7 +90,8 @@ def configured(mode: str | None, options: Any) -> Any:
 
     cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
     inductor.config |= {
-        "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), run_joint_passes),
+        "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), _on_joint_graph),
+        "joint_graph_constant_folding": setting("joint_graph_constant_folding"),  # so that it is restored
         "custom_partitioner_fn": _Partitioner(setting("custom_partitioner_fn")),
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
