@@ -1,6 +1,7 @@
 """Fixed seeds of `make fuzz`, of which `--quick` runs about a minute."""
 
 import pytest
+import torch
 
 from fuzz.programs import check
 
@@ -19,3 +20,8 @@ def test_lowered(seed):
 @pytest.mark.parametrize("seed", range(8, 12))
 def test_compiled(seed):
     check("compiled", seed)
+
+
+def test_a_constant_whose_size_depends_on_the_data():
+    check("compiled", 30049)  # a kron of blocks, in which Inductor must not fold it
+    assert torch._inductor.config.joint_graph_constant_folding

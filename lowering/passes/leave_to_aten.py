@@ -2,6 +2,7 @@
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from sparse_dispatch.lowering.passes.edges.forms import is_tensor, shape_of, value_of
 from sparse_dispatch.lowering.torch_internals import CALLS_ATEN
@@ -20,7 +21,14 @@ def _indexes_nothing(node: Node) -> bool:
     return node.target is aten.index.Tensor and 0 in shape_of(node.args[0])
 
 
+def _multiplies_unknown_sizes(node: Node) -> bool:
+    """It would have to know them to choose the strides of the operands."""
+    return node.target is aten.bmm.default and any(
+        has_free_unbacked_symbols(value_of(x).shape) for x in node.all_input_nodes
+    )
+
+
 def leave_to_aten(graph: Graph) -> None:
     for node in graph.nodes:
-        if _scales_booleans(node) or _indexes_nothing(node):
+        if _scales_booleans(node) or _indexes_nothing(node) or _multiplies_unknown_sizes(node):
             node.meta[CALLS_ATEN] = True

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
-from support import agree_compiled, compiled, dense64, sparse
+from support import agree, agree_compiled, compiled, dense64, sparse
 
 
 @pytest.mark.parametrize("alpha", [-1, 0, 2])
@@ -28,3 +28,8 @@ def test_complex_sums_of_empty_and_expanded_tensors(density):
 def test_a_complex_sum_into_an_empty_dense_tensor():
     a, x = sparse(4, 0, dtype=torch.complex128), torch.ones(4, 0, dtype=torch.complex128)
     agree_compiled(lambda a, x: x.clone().add_(a, alpha=2), a, x)
+
+
+def test_a_batched_product_whose_size_depends_on_the_data():
+    a, w = torch.randn(3, 6, 8).bfloat16().to_sparse(1), torch.randn(8, 5).bfloat16()
+    agree(compiled(lambda a, w: a @ w, dynamic=True), a, w, oracle=torch.matmul, wrap=lambda t: t)
