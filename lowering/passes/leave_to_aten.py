@@ -21,6 +21,11 @@ def _indexes_nothing(node: Node) -> bool:
     return node.target is aten.index.Tensor and 0 in shape_of(node.args[0])
 
 
+def _reshapes_nothing(node: Node) -> bool:
+    """It fails if the new shape is empty only by the values of its symbols."""
+    return node.target is aten.reshape.default and 0 in shape_of(node.args[0]) and 0 not in shape_of(node)
+
+
 def _multiplies_unknown_sizes(node: Node) -> bool:
     """It would have to know them to choose the strides of the operands."""
     return node.target is aten.bmm.default and any(
@@ -28,7 +33,10 @@ def _multiplies_unknown_sizes(node: Node) -> bool:
     )
 
 
+_FAULTS = (_scales_booleans, _indexes_nothing, _reshapes_nothing, _multiplies_unknown_sizes)
+
+
 def leave_to_aten(graph: Graph) -> None:
     for node in graph.nodes:
-        if _scales_booleans(node) or _indexes_nothing(node) or _multiplies_unknown_sizes(node):
+        if any(is_faulty(node) for is_faulty in _FAULTS):
             node.meta[CALLS_ATEN] = True

@@ -227,6 +227,8 @@ class Steps:
         return (self.chance.choice([*functions, lambda x: x.repeat(counts), lambda x: x.diag_embed()]),)
 
     def normalise(self):
+        if self.dtype not in TOLERANCE:  # dense tensors refuse it, unless they are empty
+            return self.unary()
         order = self.chance.choice([1, 2, 3])
         functions = [lambda x: F.normalize(x, order, self.dim, 0.5), lambda x: x.softmax(self.dim)]
         return (self.chance.choice(functions),)

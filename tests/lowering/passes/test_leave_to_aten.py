@@ -33,3 +33,8 @@ def test_a_complex_sum_into_an_empty_dense_tensor():
 def test_a_batched_product_whose_size_depends_on_the_data():
     a, w = torch.randn(3, 6, 8).bfloat16().to_sparse(1), torch.randn(8, 5).bfloat16()
     agree(compiled(lambda a, w: a @ w, dynamic=True), a, w, oracle=torch.matmul, wrap=lambda t: t)
+
+
+def test_a_shape_that_is_empty_only_by_its_symbols():
+    function = compiled(lambda x, step: x.reshape(len(x) * ((step - 1) // step)) + 1, dynamic=True)
+    assert function(torch.ones(2, 1, 0), 2).shape == (0,)
