@@ -13,10 +13,10 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MADV_COLLAPSE = 25  # from Linux 6.1; older kernels refuse it
-# From this size, the misses of so many reads of each row cost about as much as moving the pages.
-_LEAST_BYTES, _LEAST_READS = 64 << 20, 32
+# From this size, reading a row from small pages costs about as much more as moving so many bytes.
+_LEAST_BYTES, _BYTES_A_READ = 96 << 20, 24
 
-_reads: weakref.WeakKeyDictionary[torch.UntypedStorage, float] = weakref.WeakKeyDictionary()
+_reads: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -42,10 +42,10 @@ def filled(shape: Sequence[int], value: complex, dtype: torch.dtype, device: tor
 
 
 def note_gather(x: Tensor, rows_read: int) -> None:
-    """Once that has paid for itself, Linux moves `x` to huge pages. Its address and contents stay."""
+    """Linux moves `x` to huge pages once its reads have lost the time that this takes. Its address stays."""
     if x.nbytes < _LEAST_BYTES or not (x.is_contiguous() and _has_huge_pages()):
         return
     before = _reads.get(storage := x.untyped_storage(), 0)
-    _reads[storage] = after = before + rows_read / x.size(0)
-    if before < _LEAST_READS <= after:
+    _reads[storage] = after = before + rows_read
+    if before < x.nbytes // _BYTES_A_READ <= after:
         _advise(x, _MADV_COLLAPSE)

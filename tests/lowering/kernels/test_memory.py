@@ -11,7 +11,7 @@ def test_an_operand_moves_to_huge_pages_once_it_has_been_read_often(monkeypatch)
     moves, advise = [], memory._advise
     monkeypatch.setattr(memory, "_LEAST_BYTES", 4 << 20)
     monkeypatch.setattr(memory, "_advise", lambda x, advice: moves.append(advise(x, advice)))
-    a, x = sparse(120, 20_000, kind="csr", density=0.1), torch.randn(20_000, 64)
+    a, x = sparse(120, 20_000, kind="csr", density=0.035), torch.randn(20_000, 64)
     expected, counts = dense64(a) @ x.double(), []
     for _ in range(4):
         close(sd.wrap(a) @ x, expected)
