@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 def _scales_booleans(node: Node) -> bool:
     """It would multiply them into 64-bit integers, and store those past the end of the result."""
-    is_scaled = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) != 1
+    is_scaled = node.target is aten.add.Tensor and bool(node.kwargs.get("alpha", 1) != 1)
     return is_scaled and is_tensor(node) and value_of(node).dtype == torch.bool
 
 

@@ -41,7 +41,8 @@ def _source_of(node: Node) -> Node:
 def _round(node: Node) -> None:
     with node.graph.inserting_after(node), value_of(node).fake_mode:  # type: ignore[attr-defined]
         copy = node.graph.call_function(rounded, (node,))
-        copy.meta = {"val": rounded(value_of(node)), "partitioner_tag": node.meta.get("partitioner_tag")}
+        copy.meta = {key: node.meta[key] for key in ("partitioner_tag", "stack_trace") if key in node.meta}
+        copy.meta["val"] = rounded(value_of(node))
     node.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
@@ -52,7 +53,7 @@ def round_compared(graph: Graph) -> None:
         if _picks_a_term(node) or not follow_a_pick.isdisjoint(node.all_input_nodes):
             follow_a_pick.add(node)
             if operation_of(node) in _COMPARISONS and all(map(is_tensor, node.args)):
-                sources |= dict.fromkeys(map(_source_of, node.args))  # type: ignore[arg-type]
+                sources |= dict.fromkeys(map(_source_of, node.args))
     for node in sources:
         if node.op == "call_function" and value_of(node).dtype in HALF and not _picks_a_term(node):
             _round(node)
