@@ -9,7 +9,7 @@ Merging equal constants makes such graphs, and Inductor would write into `z` whi
 import torch
 from torch.fx import Graph, Node
 
-from sparse_dispatch.lowering.passes.scatter_in_place import storages_of
+from sparse_dispatch.lowering.passes.edges.forms import storages_of
 from sparse_dispatch.lowering.torch_internals import leaves
 
 aten = torch.ops.aten

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from sparse_dispatch.lowering.passes.edges.forms import storages_of
 from sparse_dispatch.lowering.primitives.scatter_add import IN_PLACE_OPERATOR, OPERATOR
-from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves, storage_of
+from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
 
 aten = torch.ops.aten
 
@@ -74,10 +75,6 @@ def _absorb_product(graph: Graph, addmm: Node) -> None:
             product = graph.call_function(aten.mm.default, addmm.args[1:])
             product.meta["val"] = torch.empty_like(value)
         _scatter_into(graph, addmm, sparse, product)
-
-
-def storages_of(node: Node) -> set[int]:
-    return {storage_of(t) for t in leaves(node.meta.get("val")) if isinstance(t, Tensor)}
 
 
 def _is_written_through(view: Node, base: Node) -> bool:

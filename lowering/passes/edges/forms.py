@@ -12,7 +12,7 @@ from torch.fx import Node
 from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.passes.pointwise import CAST, constant_of, operation_of
 from sparse_dispatch.lowering.primitives import indices, segment_reduce
-from sparse_dispatch.lowering.torch_internals import storage_of
+from sparse_dispatch.lowering.torch_internals import leaves, storage_of
 
 aten = torch.ops.aten
 
@@ -40,6 +40,10 @@ def is_tensor(node: Any) -> bool:
 
 def shape_of(node: Any) -> tuple[Size, ...]:
     return tuple(map(plain, value_of(node).shape))
+
+
+def storages_of(node: Node) -> set[int]:
+    return {storage_of(t) for t in leaves(node.meta.get("val")) if isinstance(t, Tensor)}
 
 
 def is_backward(node: Node) -> bool:

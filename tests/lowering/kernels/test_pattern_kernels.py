@@ -72,16 +72,15 @@ def test_large_matrices_against_scipy(dtype, index):
         )
 
 
-def test_sparse_products_against_the_reference():
-    def factor(rows, columns):
-        axes = Entries(skewed(rows, 2000), torch.randint(columns, (2000,))).axes(
-            rows, columns, torch.device("cpu")
-        )
-        return reference.Factor(*axes, torch.randn(2000).double())
+def factor(row, rows, columns):
+    axes = Entries(row, torch.randint(columns, row.shape)).axes(rows, columns, row.device)
+    return reference.Factor(*axes, torch.randn(len(row)).double())
 
-    a, b, mask = factor(300, 5000), factor(5000, 70), factor(300, 300)
+
+def test_sparse_products_against_the_reference():
+    a, b, mask = (factor(skewed(m, 2000), m, n) for m, n in [(300, 5000), (5000, 70), (300, 300)])
     torch.testing.assert_close(cpu.sparse_product(a, b), reference.sparse_product(a, b))
-    b = factor(300, 5000)
+    b = factor(skewed(300, 2000), 300, 5000)
     b.values[0] = torch.inf
     dots = [kernels.sampled_sparse_dot(*mask[:2], a, b) for kernels in (cpu, reference)]
     torch.testing.assert_close(*dots, equal_nan=True)
@@ -123,10 +122,6 @@ def test_a_row_with_half_of_the_entries(threads, columns):
 
 @pytest.mark.parametrize("columns", [1, 70, 5000])
 def test_threads_share_the_long_rows_of_a_product(columns, threads):
-    def factor(row, rows, columns):
-        axes = Entries(row, torch.randint(columns, row.shape)).axes(rows, columns, row.device)
-        return reference.Factor(*axes, torch.randn(len(row)).double())
-
     lengths = torch.tensor([1 << 15, 3, 0, 90_000, (1 << 15) - 1, 40_000])
     a, b = factor(torch.repeat_interleave(lengths), 6, 900), factor(skewed(900, 1200), 900, columns)
     grad = factor(torch.arange(6).repeat(40), 6, columns)
