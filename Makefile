@@ -34,6 +34,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # GRAPHS names more graphs as .npz files; see docs/performance.md.
 bench: $(VENV)/.benchmarks

@@ -14,7 +14,8 @@ from torch import Tensor
 import harness
 import sparse_dispatch as sd
 from sparse_dispatch._backend import ordering
-from sparse_dispatch.lowering.cost import calibration, choices
+from sparse_dispatch._explain import calibration
+from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.cost.machine import Machine
 from sparse_dispatch.lowering.kernels.cpu.dense_linear import MOST_COLUMNS, dense_linear
 from sparse_dispatch.lowering.primitives import density, segment_reduce
@@ -63,11 +64,11 @@ def product(a: Tensor, x: Tensor, machine: Machine, seconds: float) -> Point:
     size, nnz, width = a.size(0), a._nnz(), x.size(1)
 
     def sparse() -> Tensor:
-        segment_reduce.is_crowded = lambda *_: False
+        segment_reduce.is_dense_enough = lambda *_: False
         try:
             return a @ x
         finally:
-            segment_reduce.is_crowded = density.is_crowded
+            segment_reduce.is_dense_enough = density.is_dense_enough
 
     def dense() -> Tensor:
         axes, y = a._pattern.entries.axes(size, size, x.device), torch.empty_like(x)
@@ -77,7 +78,9 @@ def product(a: Tensor, x: Tensor, machine: Machine, seconds: float) -> Point:
     sizes, plans = (size, size, nnz, width, x.itemsize, False), {choices.SPARSE: sparse}
     if size <= MOST_COLUMNS and nnz >= 0.009 * size**2:  # below, it does over 100 times the arithmetic
         plans[choices.DENSE] = dense
-    chosen = density.choose_kernel(*sizes).chosen if density.is_crowded(size, size, nnz) else choices.SPARSE
+    chosen = (
+        density.choose_kernel(*sizes).chosen if density.is_dense_enough(size, size, nnz) else choices.SPARSE
+    )
     return Point(chosen, 1000 * density.choose_kernel(*sizes, machine).costs[chosen], timed(plans, seconds))
 
 

@@ -17,12 +17,12 @@ import table
 from sparse_dispatch.lowering.kernels.indices import sort_keys
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
-from sparse_dispatch.lowering.primitives.lines import repeat_indices, take_lines
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.sampled_blocks import sampled_blocks
 from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 from sparse_dispatch.lowering.primitives.segment_argmax import segment_argmax
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+from sparse_dispatch.lowering.primitives.segments import repeat_indices, take_segments
 
 TORCH, PYG, GRAPHS = "torch", "PyG", "sparse_dispatch, CUDA graphs"
 WIDTH, HEADS = 64, 4
@@ -77,7 +77,7 @@ def kernels(a: Tensor) -> Iterator[tuple[str, Callable[[], Any], list[Tensor], b
         [col],
         True,
     )
-    yield "take_lines", partial(take_lines, offsets, ids, [col, values], None), [ids, *parts], False
+    yield "take_segments", partial(take_segments, offsets, ids, [col, values], None), [ids, *parts], False
     stored = (torch.rand(128, 128, device=a.device) < 0.1).to_sparse_csr()
     pruned = Entries(stored.crow_indices(), stored.col_indices(), "csr")
     blocks, samples, grad = (

@@ -61,16 +61,16 @@ struct BlockLinear {
   __attribute__((noinline)) void compute(const Acc* panel, Span batch, Span features) const {
     alignas(kCacheLine) Acc stage[kStage * kWidth];
     const int64_t run = spans_in(Config::kBlock, breadth);  // see Note [Long rows]
-    int64_t line = features.first / height, top = features.first % height;
+    int64_t block_row = features.first / height, top = features.first % height;
     for (int64_t at = 0; at < features.count; at += kRows) {
       Acc* sums = stage + at * kWidth;
       for (int i = 0; i < kRows; ++i) {
         const V start = splat<V>(bias ? bias[features.first + at + i] : Acc{});
         for (int v = 0; v < kVectors; ++v) store(sums + i * kWidth + v * kLanes, start);
       }
-      for (int64_t k = offsets[line], end = offsets[line + 1]; k < end; k += run)
+      for (int64_t k = offsets[block_row], end = offsets[block_row + 1]; k < end; k += run)
         add_blocks(panel, k, min(k + run, end), top, sums);
-      if ((top += kRows) == height) top = 0, ++line;
+      if ((top += kRows) == height) top = 0, ++block_row;
     }
     out.unpack(batch, features, stage, kWidth);
   }

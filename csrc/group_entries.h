@@ -1,7 +1,7 @@
 // Sorts entries by position, and finds the distinct positions.
 //
 // One pass shares the entries out into buckets by the top bits of their position. Each bucket is then sorted
-// in the cache. Stage 0 does that and counts, so that the launcher can allocate what stage 1 writes. A crowded
+// in the cache. Stage 0 does that and counts, so that the launcher can allocate what stage 1 writes. A large
 // bucket, such as that of a very long row, is sorted by all threads and then cut into pieces.
 #pragma once
 
@@ -125,9 +125,9 @@ struct GroupEntries {
 
   int64_t longest_piece() const { return threads > 1 ? kSmallBucket + count / (kTasksPerThread * threads) : count; }
 
-  bool is_crowded(int64_t bucket) const { return starts[bucket + 1] - starts[bucket] > 2 * longest_piece(); }
+  bool is_large(int64_t bucket) const { return starts[bucket + 1] - starts[bucket] > 2 * longest_piece(); }
 
-  void sort_crowded(int64_t bucket) const {
+  void sort_large(int64_t bucket) const {
     const int64_t size = starts[bucket + 1] - starts[bucket];
     const SortKeys<Words> sorter{nullptr, nullptr, nullptr, nullptr, cursors, size, 0, 0, threads};
     uint64_t *first = words + starts[bucket], *from = first, *to = scratch + starts[bucket];
@@ -147,8 +147,8 @@ struct GroupEntries {
     for (int64_t bucket = 0; bucket < int64_t(1) << bucket_bits; ++bucket) {
       const int64_t end = starts[bucket + 1];
       *piece++ = {bucket, starts[bucket], 0};
-      if (!is_crowded(bucket)) continue;
-      sort_crowded(bucket);
+      if (!is_large(bucket)) continue;
+      sort_large(bucket);
       for (int64_t k = starts[bucket]; (k += longest_piece()) < end; *piece++ = {bucket, k, 0})
         k = first_false(k, end, [&, last = words[k - 1]](int64_t at) { return (words[at] ^ last) >> entry_bits == 0; });
     }
@@ -158,7 +158,7 @@ struct GroupEntries {
   void sort_and_count(Piece* piece) const {
     uint64_t spare[kSmallBucket], *first = words + piece->start;
     const int64_t size = piece[1].start - piece->start, shift = entry_bits;
-    if (!is_crowded(piece->bucket)) sort_bucket(first, size, size <= kSmallBucket ? spare : scratch + piece->start);
+    if (!is_large(piece->bucket)) sort_bucket(first, size, size <= kSmallBucket ? spare : scratch + piece->start);
     int64_t groups = size > 0;
     for (int64_t i = 1; i < size; ++i) groups += (first[i] ^ first[i - 1]) >> shift != 0;
     piece[1].first_group = groups;
@@ -167,17 +167,17 @@ struct GroupEntries {
   void write(const Piece* piece) const {
     const int64_t bucket = piece->bucket, end = piece[1].start;
     if (piece->start == end) return;
-    // Other pieces may hold more of its first and its last line, so those two are counted apart.
-    const auto line_at = [&](int64_t k) { return (uint64_t(bucket) << low_bits | words[k] >> entry_bits) >> dims->shift; };
-    const int64_t first_line = line_at(piece->start), last_line = line_at(end - 1);
+    // Other pieces may hold more of its first and its last row, so those two are counted apart.
+    const auto row_at = [&](int64_t k) { return (uint64_t(bucket) << low_bits | words[k] >> entry_bits) >> dims->shift; };
+    const int64_t first_row = row_at(piece->start), last_row = row_at(end - 1);
     int64_t in_first = 0, in_last = 0;
     for (int64_t k = piece->start, group = piece->first_group; k < end; ++group) {
       const uint64_t low = words[k] >> entry_bits, key = uint64_t(bucket) << low_bits | low;
       for (int d = 0; d < kDims; ++d) {
         const int64_t id = key >> dims[d].shift & dims[d].mask;
         if (!Config::kCompressed || d > 0) dims[d].distinct[group] = id;
-        else if (id == first_line) ++in_first;
-        else if (id == last_line) ++in_last;
+        else if (id == first_row) ++in_first;
+        else if (id == last_row) ++in_last;
         else ++dims[d].distinct[id + 1];
       }
       if constexpr (std::is_void_v<Value>) {
@@ -192,8 +192,8 @@ struct GroupEntries {
       }
     }
     if constexpr (Config::kCompressed) {
-      __atomic_fetch_add(dims->distinct + first_line + 1, in_first, __ATOMIC_RELAXED);
-      __atomic_fetch_add(dims->distinct + last_line + 1, in_last, __ATOMIC_RELAXED);
+      __atomic_fetch_add(dims->distinct + first_row + 1, in_first, __ATOMIC_RELAXED);
+      __atomic_fetch_add(dims->distinct + last_row + 1, in_last, __ATOMIC_RELAXED);
     }
   }
 

@@ -1,4 +1,4 @@
-// The operations of an epilogue; lowering/epilogue.py lists them. Truth values are 0 and 1.
+// The operations of an epilogue; lowering/ir/epilogue.py lists them. Truth values are 0 and 1.
 #pragma once
 
 #include "vec.h"

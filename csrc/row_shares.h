@@ -22,7 +22,7 @@ struct RowShares {
     return first_false(0, rows, [&](int64_t row) { return offsets[row] + row_cost * row < cost; });
   }
 
-  int64_t row_of(int64_t entry) const { return line_of(offsets, rows, entry); }
+  int64_t row_of(int64_t entry) const { return row_holding(offsets, rows, entry); }
 
   // Calls visit(block) for the blocks that lie wholly inside one row.
   template <class Visit>

@@ -39,10 +39,10 @@ inline int64_t first_false(int64_t low, int64_t high, const Holds& holds) {
   return low;
 }
 
-// The line whose offsets enclose `entry`.
+// The row whose offsets enclose `entry`.
 template <class Offset>
-inline int64_t line_of(const Offset* offsets, int64_t lines, int64_t entry) {
-  return first_false(0, lines, [&](int64_t line) { return offsets[line + 1] <= entry; });
+inline int64_t row_holding(const Offset* offsets, int64_t rows, int64_t entry) {
+  return first_false(0, rows, [&](int64_t row) { return offsets[row + 1] <= entry; });
 }
 
 constexpr int64_t kTasksPerThread = 16;

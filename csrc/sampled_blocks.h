@@ -74,13 +74,13 @@ struct SampledBlocks {
   }
 
   __attribute__((noinline)) void compute(Span batch, int64_t width, Span features) const {
-    int64_t line = features.first / height, top = features.first % height;
-    if (offsets[line] == offsets[spans_in(features.first + features.count, height)]) return;
+    int64_t block_row = features.first / height, top = features.first % height;
+    if (offsets[block_row] == offsets[spans_in(features.first + features.count, height)]) return;
     alignas(kCacheLine) Acc stage[kStage * kWidth];
     p.pack(batch, features, stage, width);
     for (int64_t at = 0; at < features.count; at += kRows) {
-      add_rows(stage + at * width, width, offsets[line], offsets[line + 1], top);
-      if ((top += kRows) == height) top = 0, ++line;
+      add_rows(stage + at * width, width, offsets[block_row], offsets[block_row + 1], top);
+      if ((top += kRows) == height) top = 0, ++block_row;
     }
   }
 

@@ -1,11 +1,10 @@
-"""A digest of the package, for every cache of code generated from it."""
+"""Where the sources are, and their digest, for every cache of code generated from them."""
 
-import functools
 import hashlib
 from pathlib import Path
 
-PACKAGE = Path(__file__).parent.parent
-CSRC = PACKAGE / "csrc"
+LOWERING = Path(__file__).parent
+CSRC = LOWERING.parent / "csrc"
 
 
 def digest_of(*folders: Path) -> str:
@@ -15,12 +14,3 @@ def digest_of(*folders: Path) -> str:
             if path.suffix in (".py", ".h", ".cu", ".cuh"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-@functools.cache
-def package_digest() -> str:
-    """Covers all sources: a compiled graph cached under an older rule or pass would give wrong numbers."""
-    # rglob does not follow the two symlinks of a checkout, and an editable install maps around them.
-    import sparse_dispatch
-
-    return digest_of(Path(sparse_dispatch.__file__).parent, PACKAGE / "lowering", CSRC)

@@ -1,15 +1,14 @@
-"""Every use of a private torch API in eager code. The compiler's internals are in `_backend/dynamo/`."""
+"""The private torch APIs that eager code and the passes use."""
 
 import contextlib
-import inspect
-import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+import torch._prims  # registers torch.ops.prims
 from torch import Tensor
-from torch._functorch import apis, eager_transforms, pyfunctorch
+from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _python_dispatch, _pytree
@@ -133,42 +132,6 @@ def profiled_as(name: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(name) if is_on else contextlib.nullcontext()
 
 
-def intercept_transforms(**replacements: Callable[..., Any]) -> None:
-    """Each gets the stock function, then its arguments. Dynamo still traces the stock one."""
-    points = {
-        "grad": (eager_transforms, "grad_and_value_impl"),
-        "vjp": (eager_transforms, "_vjp_with_argnums"),
-        "vmap": (apis, "vmap_impl"),
-    }
-
-    def intercepted(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return stock(*args, **kwargs)
-            return replacement(stock, *args, **kwargs)
-
-        return call
-
-    for name, replacement in replacements.items():
-        setattr(*points[name], intercepted(getattr(*points[name]), replacement))
-
-
-def _forward(*args: Any, _replacement: Any, _stock: Any, _name: str, **kwargs: Any) -> Any:
-    return _replacement(_stock, _name, *args, **kwargs)
-
-
-def intercept_in_place(function: Any, replacement: Callable[..., Any]) -> None:
-    """Swaps a Python function's code, so that references taken earlier lead to `replacement` too.
-
-    That gets the stock function, its name, and then its arguments.
-    """
-    stock = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
-    stock.__kwdefaults__ = function.__kwdefaults__
-    function.__signature__ = inspect.signature(function)
-    function.__code__, function.__defaults__ = _forward.__code__, None
-    function.__kwdefaults__ = {"_replacement": replacement, "_stock": stock, "_name": function.__name__}
-
-
 def never_compiled(function: F) -> F:
     """Dynamo starts no frame here or below. Unlike torch.compiler.disable, this imports and costs nothing."""
     frames = torch._C._dynamo.eval_frame
@@ -215,6 +178,12 @@ def merged_repeats(graph: torch.fx.Graph) -> torch.fx.Graph:
     return fx_graph_cse(graph)
 
 
+def sort_topologically(graph: torch.fx.Graph) -> None:
+    from torch._inductor.pattern_matcher import stable_topological_sort
+
+    stable_topological_sort(graph)
+
+
 def surely(condition: Any) -> bool:
     """A condition on sizes, taken as false where it hangs on a size that only the data decides."""
     if isinstance(condition, bool):
@@ -243,6 +212,10 @@ def aten_name(func: object) -> str | None:
 
 def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._state_dict_hooks
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
 
 
 def version_of(tensor: Tensor) -> int | None:

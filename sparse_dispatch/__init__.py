@@ -6,14 +6,13 @@ The names in `__all__` are the public API. Everything else, `lowering` included,
 import importlib
 from typing import TYPE_CHECKING
 
-from sparse_dispatch import _rules, optim  # noqa: F401  (importing _rules registers them)
-from sparse_dispatch._compile import compile
+from sparse_dispatch import _patches, _rules, optim  # noqa: F401  (the first two register themselves)
+from sparse_dispatch._api import compile, unwrap, wrap
+from sparse_dispatch._core.fallback import FallbackError, FallbackWarning, strict
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._explain import explain, spy
-from sparse_dispatch._fallback import FallbackError, FallbackWarning, strict
-from sparse_dispatch._layout import is_sparse
 from sparse_dispatch._scipy import to_scipy
-from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch._wrap import unwrap, wrap
 
 __all__ = [
     "FallbackError",

@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Sequence
 
-from sparse_dispatch._check import check
-from sparse_dispatch._check_cases import variants
+from sparse_dispatch._selfcheck.cases import variants
+from sparse_dispatch._selfcheck.report import check
 
 
 def _architecture(text: str) -> int:

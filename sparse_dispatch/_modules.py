@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sparse_dispatch import _stock_optimizers
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.table import unwrap_tables, wrap_tables
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
-from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import state_dict_hooks
 
 M = TypeVar("M", bound=nn.Module)
@@ -66,8 +65,6 @@ def _convert(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
 def wrap_module(root: M) -> M:
     _convert(root, wrap_tensor)
     wrap_tables(root)
-    if any(map(is_sparse, root.parameters())):
-        _stock_optimizers.install()
     for module in root.modules():
         if _sparse_attributes(module) and _save_natively not in state_dict_hooks(module).values():
             module.register_state_dict_post_hook(_save_natively)

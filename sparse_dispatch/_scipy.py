@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values
-from sparse_dispatch._compressed import from_arrays, native_offsets, native_values
-from sparse_dispatch._entries import in_format
-from sparse_dispatch._layout import BSC, BSR, COO, NAMES, Format, is_sparse
-from sparse_dispatch._listing import with_sparse_dims
-from sparse_dispatch._native import wrap_tensor
-from sparse_dispatch._pattern import Pattern
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values
+from sparse_dispatch._core.compressed import from_arrays, native_offsets, native_values
+from sparse_dispatch._core.entries import in_format
+from sparse_dispatch._core.layout import BSC, BSR, COO, NAMES, Format, is_sparse
+from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.native import wrap_tensor
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError, PatternError
 

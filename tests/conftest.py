@@ -83,7 +83,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def every_fallback_is_the_first(monkeypatch):
-    monkeypatch.setattr("sparse_dispatch._fallback._warned", set())
+    monkeypatch.setattr("sparse_dispatch._core.fallback._warned", set())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -72,7 +72,7 @@ class Lowered:
 @contextlib.contextmanager
 def without_inductor():
     with (
-        mock.patch("sparse_dispatch._backend.dynamo.inductor.compile_with_passes", found := Lowered()),
+        mock.patch("sparse_dispatch._backend.inductor.compile_with_passes", found := Lowered()),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield found

@@ -8,7 +8,7 @@ from torch.testing._internal.opinfo.core import UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import sparse_dispatch as sd
-from sparse_dispatch._registry import RULES
+from sparse_dispatch._core.registry import RULES
 from support import COO, close, dense64, in_layout, stored_mask, widened
 
 DTYPES = {

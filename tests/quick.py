@@ -14,7 +14,7 @@ CASES = {
         "an_unusable_cache_folder_is_explained": 0,
         "other_instruction_sets": 0,
     },
-    "check": {"kernels_compile_without_spills": 1},
+    "report": {"kernels_compile_without_spills": 1},
     "collectives": {"all_reduce_in_every_layout_and_algorithm": 2},
     "compressed": {"batches_and_blocks_in_a_graph": 0, "dense_to_blocks_in_a_graph": 0},
     "constructors": {
@@ -57,7 +57,7 @@ CASES = {
     },
     "joining": {"compiled": 0},
     "kernels": {"update_rows": 11, "dtypes_on_skewed_rows": 6, "widths": 9, "segment_argmax": 7},
-    "layers": {"a_weight_that_is_pruned_inside_the_graph": 0, "compiled": 1, "dtypes": 2},
+    "linear": {"a_weight_that_is_pruned_inside_the_graph": 0, "compiled": 1, "dtypes": 2},
     "leave_to_aten": {
         "a_boolean_sum_with_alpha": 1,
         "an_empty_tensor_at_indices_that_depend_on_the_data": 0,
@@ -76,7 +76,7 @@ CASES = {
         "stochastic_rounding_keeps_small_steps": 1,
         "half_precision_keeps_float32_state": 2,
     },
-    "part_targets": {"the_least_of_one_entry": 0},
+    "unalias_index_put": {"the_least_of_one_entry": 0},
     "pattern_kernels": {"large_matrices_against_scipy": 1},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
     "products": {"spelling": 40, "dtypes": 7},

@@ -140,11 +140,11 @@ def test_a_graph_that_overwrites_its_inputs_keeps_their_gradients(fresh_compiler
 
 
 def test_the_key_of_compiled_graphs_covers_every_source(monkeypatch):
-    from sparse_dispatch._backend.dynamo import inductor
+    from sparse_dispatch._backend import inductor
 
     read, read_bytes = set(), sources.Path.read_bytes
     monkeypatch.setattr(sources.Path, "read_bytes", lambda path: read.add(path.resolve()) or read_bytes(path))
-    digest = sources.package_digest.__wrapped__()
+    digest = inductor.package_digest.__wrapped__()
     root = sources.CSRC.resolve().parent
     kinds = {"sparse_dispatch": "*.py", "lowering": "*.py", "csrc": "*.[hc]*"}
     assert {path for folder, kind in kinds.items() for path in (root / folder).rglob(kind)} <= read

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
-from sparse_dispatch.lowering import axis
-from sparse_dispatch.lowering.kernels import build
+from sparse_dispatch.lowering.kernels import axis, build
 from support import agree, close, compiled, dense64, sparse
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from opinfos import DTYPES, OPS, rule_name
-from sparse_dispatch._registry import RULES
+from sparse_dispatch._core.registry import RULES
 from support import LAYOUTS, in_layout
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"

@@ -143,25 +143,35 @@ def sources():
     return {path.relative_to(ROOT).as_posix(): path.read_text() for f in folders for path in f.rglob("*.py")}
 
 
-def imports_of(text):
+def test_the_root_of_the_package_stays_small():
+    assert len(list((ROOT / "sparse_dispatch").glob("*.py"))) <= 10
+
+
+NAMED_FOR_PRIVATE_APIS = re.compile(r"(torch_internals|dynamo|inductor)(\.py$|/)")
+
+
+def private_names_of_others(text, ours):
+    """Those that it imports from torch, and the attributes that no file of this package defines."""
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.ImportFrom | ast.Import):
-            yield from (".".join(filter(None, [getattr(node, "module", ""), x.name])) for x in node.names)
+            paths = [f"{getattr(node, 'module', '')}.{x.name}".lstrip(".") for x in node.names]
+            yield from (path for path in paths if re.match(r"torch(\.\w+)*\._[^_]", path))
+        elif isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr) and node.attr not in ours:
+            is_operator = ast.unparse(node.value) == "aten"  # which a pass must match by its name
+            yield from [] if is_operator else [node.attr]
 
 
-UPPER_LAYERS = {"_backend", "_embeddings", "_explain", "distributed", "optim"}
-# The entry points, which hand a call to the layer that serves it.
-MAY_IMPORT_UPWARDS = {"__init__", "_check_cases", "_compile", "_dispatch", "_interception", "_modules"}
-
-
-def test_imports_run_one_way():
-    for path, text in sources().items():
-        parts = {name.split(".")[1] for name in imports_of(text) if name.startswith("sparse_dispatch.")}
-        own = Path(path).with_suffix("").parts[1]
-        if path.startswith("lowering/"):
-            assert parts <= {"lowering"}, path
-        elif own not in UPPER_LAYERS | MAY_IMPORT_UPWARDS:
-            assert parts.isdisjoint(UPPER_LAYERS), path
+def test_private_torch_apis_stay_in_the_files_named_for_them():
+    others = {path: text for path, text in sources().items() if not NAMED_FOR_PRIVATE_APIS.search(path)}
+    nodes = [node for text in others.values() for node in ast.walk(ast.parse(text))]
+    stored = [x for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store)]
+    ours = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+    ours |= {getattr(x, "id", None) or ast.unparse(x).removeprefix("self.") for x in stored}
+    ours |= {"_replace", "_asdict", "_fields", "_getframe", "_nnz"}  # documented, despite their names
+    found = {path: sorted(set(private_names_of_others(text, ours))) for path, text in others.items()}
+    assert {path: names for path, names in found.items() if names} == {}
+    planted = "import torch._C\nfrom torch.utils import _pytree\nx._version"
+    assert len(list(private_names_of_others(planted, ours))) == 3
 
 
 def test_there_is_a_single_layout_check():

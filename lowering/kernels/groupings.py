@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
-from sparse_dispatch.lowering.hints import Hints
 from sparse_dispatch.lowering.kernels import streams
+from sparse_dispatch.lowering.kernels.hints import Hints
 from sparse_dispatch.lowering.kernels.indices import offsets_of, sort_keys
 from sparse_dispatch.lowering.kernels.select import kernels_on
 

@@ -55,10 +55,10 @@ def _expand_kernel(offset: torch.dtype, id: torch.dtype) -> Kernel | None:
     )
 
 
-def line_of_each(offsets: Tensor, nnz: int, dtype: torch.dtype) -> Tensor:
+def expand_offsets(offsets: Tensor, nnz: int, dtype: torch.dtype) -> Tensor:
     """From offsets that are checked and contiguous."""
     if runs_triton(offsets.device):
-        return kernels_on(offsets.device).line_of_each(offsets, nnz, dtype)  # type: ignore[no-any-return]
+        return kernels_on(offsets.device).expand_offsets(offsets, nnz, dtype)  # type: ignore[no-any-return]
     kernel = _expand_kernel(offsets.dtype, dtype) if runs_cpp(offsets) else None
     if kernel is None:
         return torch.repeat_interleave(offsets.diff(), output_size=nnz).to(dtype)

@@ -1,4 +1,4 @@
-"""Huge pages for tensors whose rows are read in random order: with small ones, each row misses the TLB."""
+"""How kernels need their operands in memory: whole rows, on huge pages if they are read in random order."""
 
 import ctypes
 import functools
@@ -49,3 +49,10 @@ def note_gather(x: Tensor, rows_read: int) -> None:
     _reads[storage] = after = before + rows_read
     if before < x.nbytes // _BYTES_A_READ <= after:
         _advise(x, _MADV_COLLAPSE)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A vector or matrix as a matrix whose rows a kernel can read straight from memory."""
+    if x.dim() == 1:
+        return x.unsqueeze(1)
+    return x if x.stride(1) == 1 or x.size(1) == 1 else x.contiguous()

@@ -6,16 +6,16 @@ from torch.fx import Graph
 
 from sparse_dispatch.lowering.passes.edges import fuse_edges
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
-from sparse_dispatch.lowering.passes.keep_overwritten import keep_overwritten
-from sparse_dispatch.lowering.passes.leave_to_aten import leave_to_aten
-from sparse_dispatch.lowering.passes.name_sizes import name_sizes
-from sparse_dispatch.lowering.passes.part_targets import part_targets
-from sparse_dispatch.lowering.passes.round_compared import round_compared
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
+from sparse_dispatch.lowering.passes.workarounds.keep_overwritten import keep_overwritten
+from sparse_dispatch.lowering.passes.workarounds.leave_to_aten import leave_to_aten
+from sparse_dispatch.lowering.passes.workarounds.name_sizes import name_sizes
+from sparse_dispatch.lowering.passes.workarounds.round_compared import round_compared
+from sparse_dispatch.lowering.passes.workarounds.unalias_index_put import unalias_index_put
 
 JOINT_PASSES = (fuse_edges, round_compared)
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
-POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place, part_targets, leave_to_aten)
+POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place, unalias_index_put, leave_to_aten)
 
 
 def _run(passes: Sequence[Callable[[Graph], None]], graph: Graph) -> None:

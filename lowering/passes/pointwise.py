@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._prims  # registers torch.ops.prims
 from torch import Tensor
 from torch.fx import Node
 
 from sparse_dispatch.lowering.dtypes import HALF, name_of
-from sparse_dispatch.lowering.epilogue import Argument, Epilogue, Step
+from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue, Step
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type

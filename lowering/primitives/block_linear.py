@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.density import is_crowded, ran_densely
+from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import surely
@@ -68,7 +68,7 @@ def _implementation(
     if not (count and output.numel()):
         return output.zero_() if bias is None else output.copy_(bias)
     acc = accumulation_dtype(x.dtype, blocks.dtype)
-    if height == breadth == 1 and is_crowded(outputs, columns.size, count):
+    if height == breadth == 1 and is_dense_enough(outputs, columns.size, count):
         weights = blocks[:, 0, 0].contiguous()
         if ran_densely(rows, columns, weights, x, bias, acc, output, in_panels=True):
             return output
@@ -89,7 +89,7 @@ def is_by_column(x: Tensor) -> bool:
     return surely(x.stride(0) == 1) and not surely(x.stride(1) == 1)
 
 
-class _BlockLinear(torch.autograd.Function):
+class BlockLinear(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)
@@ -104,21 +104,6 @@ class _BlockLinear(torch.autograd.Function):
         ctx.save_for_backward(row, col, blocks, x if ctx.needs_input_grad[3] else None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Each is the other's derivative.
-        from sparse_dispatch.lowering.primitives.sampled_blocks import sampled_blocks
-
-        row, col, blocks, x = ctx.saved_tensors
-        entries, grad_blocks, grad_x, grad_bias = Entries(row, col, ctx.layout), None, None, None
-        if grad is not None and ctx.needs_input_grad[3]:
-            grad_blocks = sampled_blocks(entries, grad, x, blocks.size(1), blocks.size(2), blocks.dtype)
-        if grad is not None and ctx.needs_input_grad[4]:
-            grad_x = block_linear(entries.transposed(), blocks.mT, grad, None, *ctx.like_x)
-        if grad is not None and ctx.needs_input_grad[5]:
-            grad_bias = grad.sum(0, dtype=accumulation_dtype(grad.dtype)).to(ctx.bias_dtype)
-        return None, None, None, grad_blocks, grad_x, grad_bias, None, None, None
-
-    @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         row, col, blocks, x = ctx.saved_tensors
         entries, (by_blocks, by_x, by_bias) = Entries(row, col, ctx.layout), tangents[3:6]
@@ -131,9 +116,9 @@ class _BlockLinear(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
         if any(dim is not None for dim in (*dims[:4], dims[5])):
-            return one_at_a_time(_BlockLinear.apply, info, dims, arguments), 0
+            return one_at_a_time(BlockLinear.apply, info, dims, arguments), 0
         x = arguments[4].movedim(dims[4], 0)  # the batch becomes more samples
-        flat = _BlockLinear.apply(*arguments[:4], x.flatten(0, 1), *arguments[5:])
+        flat = BlockLinear.apply(*arguments[:4], x.flatten(0, 1), *arguments[5:])
         return flat.unflatten(0, x.shape[:2]), 0
 
 
@@ -154,7 +139,7 @@ def block_linear(
     if can_skip_operators(blocks, x, x if bias is None else bias) and entries.are_in_memory():
         call = _implementation
     else:
-        call = _BlockLinear.apply if needs_autograd(blocks, x, bias) else OPERATOR
+        call = BlockLinear.apply if needs_autograd(blocks, x, bias) else OPERATOR
     return call(*entries, blocks, x, bias, outputs, by_column, dtype or x.dtype)
 
 

@@ -5,11 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.cost.formula import Cost
 from sparse_dispatch.lowering.cost.machine import CPU, Machine
 from sparse_dispatch.lowering.dtypes import FLOATS
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu.dense_linear import MOST_COLUMNS, dense_linear
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 
@@ -41,7 +41,7 @@ def choose_kernel(
     return choices.kernel_by_density(machine.seconds(cost), dense)
 
 
-def is_crowded(rows: int, columns: int, nnz: int) -> bool:
+def is_dense_enough(rows: int, columns: int, nnz: int) -> bool:
     """All that a usual call pays for the choice."""
     return nnz > _FEWEST_ENTRIES and nnz >= rows * columns * choices.LEAST_DENSITY and columns <= MOST_COLUMNS
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering import epilogue as epilogues
-from sparse_dispatch.lowering.axis import Axis, axis_of
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, count_arithmetic, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, name_of
-from sparse_dispatch.lowering.edge_program import (
+from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir import epilogue as epilogues
+from sparse_dispatch.lowering.ir.edge_program import (
     AXES,
     ENTRY,
     ROW,
@@ -25,7 +25,7 @@ from sparse_dispatch.lowering.edge_program import (
     Shape,
     parse,
 )
-from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.axis import Axis, axis_of
 from sparse_dispatch.lowering.kernels.select import kernels_on
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.primitives.matrix import Entries, broadcast_operand, with_epilogue

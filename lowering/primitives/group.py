@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import axes_of, strictly_increasing
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
+from sparse_dispatch.lowering.kernels.axis import axes_of, strictly_increasing
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
-from sparse_dispatch.lowering.kernels.reference.take_lines import spell_out
+from sparse_dispatch.lowering.kernels.reference.take_segments import spell_out
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.limits import require_room
 from sparse_dispatch.lowering.primitives.indices import expand_offsets

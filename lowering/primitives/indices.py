@@ -6,7 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import (
+from sparse_dispatch.lowering.cost.formula import cost_of, streaming
+from sparse_dispatch.lowering.errors import PatternError
+from sparse_dispatch.lowering.kernels import indices as index_kernels
+from sparse_dispatch.lowering.kernels import streams
+from sparse_dispatch.lowering.kernels.axis import (
     Axis,
     axes_of,
     checked_offsets,
@@ -14,12 +18,8 @@ from sparse_dispatch.lowering.axis import (
     offsets_of,
     strictly_increasing,
 )
-from sparse_dispatch.lowering.cost.formula import cost_of, streaming
-from sparse_dispatch.lowering.errors import PatternError
-from sparse_dispatch.lowering.hints import Hints
-from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.cpu.is_increasing import is_increasing
-from sparse_dispatch.lowering.kernels.indices import line_of_each
+from sparse_dispatch.lowering.kernels.hints import Hints
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import (
@@ -103,7 +103,7 @@ def is_still_coalesced(indices: Sequence[Tensor], sizes: Sequence[int], compress
 
 
 def _expand_offsets(offsets: Tensor, nnz: int) -> Tensor:
-    return line_of_each(
+    return index_kernels.expand_offsets(
         checked_offsets(offsets, offsets.numel() - 1, nnz, "row", torch.int64), nnz, torch.int64
     )
 
@@ -146,7 +146,7 @@ def _join_batches(offsets: Tensor, nnz: int) -> Tensor:
     return torch.cat([(rows[:, :-1] + starts[:-1, None]).flatten(), starts[-1:]])
 
 
-# The offsets of a batch of matrices with `nnz` entries each, as those of one matrix with all their lines.
+# The offsets of a batch of matrices with `nnz` entries each, as those of one matrix with all their rows.
 join_batches = define(
     "join_batches(Tensor offsets, SymInt nnz) -> Tensor",
     _join_batches,

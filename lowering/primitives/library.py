@@ -43,3 +43,13 @@ def can_skip_operators(*tensors: Tensor) -> bool:
         if x.requires_grad and torch.is_grad_enabled():
             return False
     return True
+
+
+def backward_of(*functions: Any) -> Callable[[Callable[..., Any]], None]:
+    """Sets the backward of autograd Functions that are defined by each other, from another module."""
+
+    def register(backward: Callable[..., Any]) -> None:
+        for function in functions:
+            function.backward = staticmethod(backward)
+
+    return register

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis, axis_of
 from sparse_dispatch.lowering.cost.formula import Cost, count_arithmetic, size_of
-from sparse_dispatch.lowering.epilogue import parse
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir.epilogue import parse
+from sparse_dispatch.lowering.ir.updates import Terms
+from sparse_dispatch.lowering.kernels.axis import Axis, axis_of
+from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.torch_internals import is_transformed
-from sparse_dispatch.lowering.updates import Terms
 
 _TRANSPOSED = {"coo": "coo", "csr": "csc", "csc": "csr"}
 
@@ -68,13 +69,6 @@ def checked_weights(name: str, weights: Tensor | None, axis: Axis) -> Tensor | N
             f"{tuple(weights.shape)} on {weights.device}"
         )
     return None if weights is None else weights.contiguous()
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """A vector or matrix as a matrix whose rows a kernel can read straight from memory."""
-    if x.dim() == 1:
-        return x.unsqueeze(1)
-    return x if x.stride(1) == 1 or x.size(1) == 1 else x.contiguous()
 
 
 def as_terms(name: str, terms: Terms) -> Terms:

@@ -11,7 +11,7 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.block_linear import block_axes, block_linear, is_by_column
+from sparse_dispatch.lowering.primitives.block_linear import block_axes
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
 
@@ -49,7 +49,7 @@ OPERATOR = define(
 )
 
 
-class _SampledBlocks(torch.autograd.Function):
+class SampledBlocks(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)
@@ -61,16 +61,6 @@ class _SampledBlocks(torch.autograd.Function):
         ctx.save_for_backward(row, col, p, q)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        row, col, p, q = ctx.saved_tensors
-        entries, grad_p, grad_q = Entries(row, col, ctx.layout), None, None
-        if ctx.needs_input_grad[3]:
-            grad_p = block_linear(entries, grad, q, None, p.size(1), is_by_column(p), p.dtype)
-        if ctx.needs_input_grad[4]:
-            grad_q = block_linear(entries.transposed(), grad.mT, p, None, q.size(1), is_by_column(q), q.dtype)
-        return None, None, None, grad_p, grad_q, None, None, None
-
-    @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         row, col, p, q = ctx.saved_tensors
         entries = Entries(row, col, ctx.layout)
@@ -79,14 +69,14 @@ class _SampledBlocks(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
-        return one_at_a_time(_SampledBlocks.apply, info, dims, arguments), 0
+        return one_at_a_time(SampledBlocks.apply, info, dims, arguments), 0
 
 
 def sampled_blocks(
     entries: Entries, p: Tensor, q: Tensor, height: int, breadth: int, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Differentiable, for real dtypes. Sums in float32 or wider, and rounds once, to `dtype` or as `p`."""
-    call = _SampledBlocks.apply if needs_autograd(p, q) else OPERATOR
+    call = SampledBlocks.apply if needs_autograd(p, q) else OPERATOR
     result: Tensor = call(*entries, p, q, height, breadth, dtype or p.dtype)
     return result
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
-from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows
-from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+from sparse_dispatch.lowering.primitives.matrix import Entries
 
 
 def _implementation(
@@ -44,7 +44,7 @@ OPERATOR = define(
 )
 
 
-class _SampledDot(torch.autograd.Function):
+class SampledDot(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)
@@ -56,16 +56,6 @@ class _SampledDot(torch.autograd.Function):
         ctx.save_for_backward(row, col, p, q)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        row, col, p, q = ctx.saved_tensors
-        entries, grad_p, grad_q = Entries(row, col, ctx.layout), None, None
-        if ctx.needs_input_grad[3]:
-            grad_p = segment_reduce(entries, grad, q.conj(), p.size(0), p.dtype)
-        if ctx.needs_input_grad[4]:
-            grad_q = segment_reduce(entries.transposed(), grad, p.conj(), q.size(0), q.dtype)
-        return None, None, None, grad_p, grad_q, None
-
-    @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         row, col, p, q = ctx.saved_tensors
         entries = Entries(row, col, ctx.layout)
@@ -75,12 +65,12 @@ class _SampledDot(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
-        return one_at_a_time(_SampledDot.apply, info, dims, arguments), 0
+        return one_at_a_time(SampledDot.apply, info, dims, arguments), 0
 
 
 def sampled_dot(entries: Entries, p: Tensor, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `p`."""
-    call = _SampledDot.apply if needs_autograd(p, q) else OPERATOR
+    call = SampledDot.apply if needs_autograd(p, q) else OPERATOR
     result: Tensor = call(*entries, p, q, dtype or p.dtype)
     return result
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import asserted_ids, ids_or_error
 from sparse_dispatch.lowering.cost.formula import Cost, Spec, cost_of, count_distinct, counted, size_of, total
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir.updates import Terms, Update
+from sparse_dispatch.lowering.kernels.axis import asserted_ids, ids_or_error
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.update_rows import update_cost, update_rows
 from sparse_dispatch.lowering.torch_internals import functorch_is_active
-from sparse_dispatch.lowering.updates import Terms, Update
 
 
 def _add(g: Any, dense: Any, alpha: Any) -> tuple[Any]:

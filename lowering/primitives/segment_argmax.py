@@ -8,9 +8,10 @@ from torch import Tensor
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.library import define
-from sparse_dispatch.lowering.primitives.matrix import Entries, as_rows, checked_weights, product_cost
+from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights, product_cost
 
 
 def _implementation(

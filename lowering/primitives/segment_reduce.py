@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue, parse
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu.segment_reduce import reduce_csr
+from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.density import is_crowded, ran_densely
+from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import (
     Entries,
-    as_rows,
     broadcast_operand,
     checked_weights,
     product_cost,
@@ -45,7 +45,9 @@ def _run(
     operands = operands and [broadcast_operand(operand, shape, device) for operand in operands]
     matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
     rest = acc, epilogue, operands, matrices
-    may_run_densely = weights is not None and x.dim() == 2 and is_crowded(rows, x.shape[0], weights.numel())
+    may_run_densely = (
+        weights is not None and x.dim() == 2 and is_dense_enough(rows, x.shape[0], weights.numel())
+    )
     is_direct = kernels.package == "cpu" and entries.layout == "csr" and not may_run_densely
     if is_direct and reduce_csr(entries.row, entries.col, weights, as_rows(x), *rest):
         return outputs
@@ -103,7 +105,7 @@ FUSED_OPERATOR = define(
 )
 
 
-class _SegmentReduce(torch.autograd.Function):
+class SegmentReduce(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)
@@ -117,21 +119,6 @@ class _SegmentReduce(torch.autograd.Function):
         ctx.save_for_backward(row, col, weights, x if ctx.needs_input_grad[3] else None)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        from sparse_dispatch.lowering.primitives.sampled_dot import (
-            sampled_dot,  # each is the other's derivative
-        )
-
-        row, col, weights, x = ctx.saved_tensors
-        entries, grad_weights, grad_x = Entries(row, col, ctx.layout), None, None
-        if grad is not None and ctx.needs_input_grad[3]:
-            grad_weights = sampled_dot(entries, grad, x.conj(), weights.dtype)
-        if grad is not None and ctx.needs_input_grad[4]:
-            conjugate = None if weights is None else weights.conj()
-            grad_x = segment_reduce(entries.transposed(), conjugate, grad, ctx.columns, ctx.x_dtype)
-        return None, None, None, grad_weights, grad_x, None, None
-
-    @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         row, col, weights, x = ctx.saved_tensors
         entries, by_weights, by_x = Entries(row, col, ctx.layout), tangents[3], tangents[4]
@@ -143,10 +130,10 @@ class _SegmentReduce(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
         if any(dim is not None for dim in dims[:4]):
-            return one_at_a_time(_SegmentReduce.apply, info, dims, arguments), 0
+            return one_at_a_time(SegmentReduce.apply, info, dims, arguments), 0
         *matrix, x, rows, dtype = arguments
         x = x.movedim(dims[4], 1)  # the batch becomes more columns
-        return _SegmentReduce.apply(*matrix, x.flatten(1), rows, dtype).view(rows, *x.shape[1:]), 1
+        return SegmentReduce.apply(*matrix, x.flatten(1), rows, dtype).view(rows, *x.shape[1:]), 1
 
 
 def segment_reduce(
@@ -155,7 +142,7 @@ def segment_reduce(
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `x`."""
     if can_skip_operators(x, x if weights is None else weights) and entries.are_in_memory():
         return _run(entries, weights, x, rows, IDENTITY, (), (dtype or x.dtype,))[0]
-    call = _SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
+    call = SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
     result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
     return result
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
+from sparse_dispatch.lowering.ir.updates import Terms
 from sparse_dispatch.lowering.kernels.cpu.sum_terms import sum_terms as in_one_kernel
 from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.matrix import Entries, as_terms
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
-from sparse_dispatch.lowering.updates import Terms
 
 
 def sum_terms(

@@ -9,12 +9,12 @@ import torch
 
 from sparse_dispatch.lowering.cost.formula import SORT_PASSES, Cost, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.epilogue import Epilogue, Step
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir.epilogue import Epilogue, Step
+from sparse_dispatch.lowering.ir.updates import Rule, Update, program_of
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.matrix import as_terms
 from sparse_dispatch.lowering.torch_internals import profiled_as
-from sparse_dispatch.lowering.updates import Rule, Update, program_of
 
 
 def _checked(update: Update) -> Update:

@@ -1,7 +1,7 @@
 """The "sparse_dispatch" backend of torch.compile.
 
 Dynamo traces each sparse tensor, native or wrapped, as a SparseTensor (`dynamo/`). The graph is then given
-plain tensors in place of its sparse inputs and outputs (`boundary`) and taps for its embedding tables
+plain tensors in place of its sparse inputs and outputs (`boundary`) and tokens for its embedding tables
 (`tables`). AOTAutograd traces it through the rules down to the primitives, and Inductor compiles it with our
 passes.
 """
@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from sparse_dispatch import _interception
-from sparse_dispatch._backend import boundary, ordering, sampling, tables
-from sparse_dispatch._backend.dynamo import graphs, hooks, inductor
+from sparse_dispatch._backend import boundary, inductor, ordering, sampling, tables
+from sparse_dispatch._backend.dynamo import graphs, hooks
+from sparse_dispatch._core.activation import first_use
 from sparse_dispatch.lowering.kernels.build import has_compiler
 from sparse_dispatch.lowering.torch_internals import with_torch_function
 
@@ -28,9 +28,9 @@ def lower(
         graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
         sampling.sample_products(graph)
         ordering.order_products(graph)
-        inputs, add_tokens = tables.tap(graph, inputs)
+        inputs, pass_tokens = tables.add_tokens(graph, inputs)
         inputs, adapt = boundary.flatten(graph, inputs)
-        return add_tokens(adapt(compile_plain(graph, inputs)))
+        return pass_tokens(adapt(compile_plain(graph, inputs)))
 
 
 class _Backend:
@@ -49,5 +49,5 @@ class _Backend:
 
 
 backend = _Backend()
-_interception.install()
+first_use()
 hooks_fit = hooks.install(backend)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from sparse_dispatch._autograd import values_of
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.dynamo.inputs import sparse_input
 from sparse_dispatch._backend.parts import Form, assemble_input, disassemble
-from sparse_dispatch._fallback import Fallback, announce
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._core.autograd import values_of
+from sparse_dispatch._core.fallback import Fallback, announce
+from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch.lowering.torch_internals import version_of, with_torch_function
 
 Compiled = Callable[..., Any]

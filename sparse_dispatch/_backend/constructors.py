@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values
-from sparse_dispatch._checks import differ, same_device
-from sparse_dispatch._compressed import from_arrays
-from sparse_dispatch._fallback import NotTraceable
-from sparse_dispatch._layout import BSC, BSR, COMPRESSED_DIM, CSC, CSR, NAMES
-from sparse_dispatch._pattern import Pattern
-from sparse_dispatch._registry import RULES
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values
+from sparse_dispatch._core.compressed import from_arrays
+from sparse_dispatch._core.fallback import NotTraceable
+from sparse_dispatch._core.layout import BSC, BSR, COMPRESSED_DIM, CSC, CSR, NAMES
+from sparse_dispatch._core.operands import differ, same_device
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.registry import RULES
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import PatternError
 
 SPARSIFYING_METHODS = ("to_sparse", *(f"to_sparse_{name}" for name in NAMES.values()))

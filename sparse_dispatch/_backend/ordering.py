@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.dynamo.graphs import example_of, is_dense, is_pure, name_of
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.cost.formula import Cost
 from sparse_dispatch.lowering.cost.machine import CPU, Machine, nominal
@@ -75,7 +75,7 @@ def seconds_of(
         width, height, sparse, dense = outputs, columns, 1 + of_a + (of_x or of_w), 1 + of_x + of_w
         masks = [inputs * outputs, *[nnz, columns * inputs] * of_w, *[columns * inputs] * (of_w and of_x)]
     product = machine.seconds(density.product_cost(rows, columns, nnz, width, itemsize))
-    if machine is not nominal("cuda") and density.is_crowded(rows, columns, nnz):
+    if machine is not nominal("cuda") and density.is_dense_enough(rows, columns, nnz):
         product = min(
             density.choose_kernel(rows, columns, nnz, width, itemsize, False, machine).costs.values()
         )

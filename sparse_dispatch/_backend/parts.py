@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._layout import NAMES
-from sparse_dispatch._pattern import Block, Claim, Pattern
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.layout import NAMES
+from sparse_dispatch._core.pattern import Block, Claim, Pattern
+from sparse_dispatch._core.tensor import SparseTensor
 
 
 def assemble_input(

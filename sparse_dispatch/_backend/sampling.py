@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from sparse_dispatch._autograd import from_values, values_of
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.dynamo.graphs import example_of, is_dense, is_pure, name_of
-from sparse_dispatch._checks import same_shape
-from sparse_dispatch._entries import sample, without_repeats
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import without_repeats
+from sparse_dispatch._core.operands import same_shape
+from sparse_dispatch._core.sampling import sample
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.products import operands_of
 from sparse_dispatch._rules.sampled_products import dots_at
-from sparse_dispatch._tensor import SparseTensor
 
 _PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm")
 _MASKINGS = ("mul", "multiply", "sparse_mask")

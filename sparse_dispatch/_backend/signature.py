@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch._compressed import block_of
-from sparse_dispatch._layout import COMPRESSED_DIM, COO, NAMES, is_sparse
-from sparse_dispatch._native import compressed_arrays, contents_of
-from sparse_dispatch._pattern import Block
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.compressed import block_of
+from sparse_dispatch._core.layout import COMPRESSED_DIM, COO, NAMES, is_sparse
+from sparse_dispatch._core.native import compressed_arrays, contents_of
+from sparse_dispatch._core.pattern import Block
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import PatternError
 from sparse_dispatch.lowering.torch_internals import without_torch_function
 

@@ -1,4 +1,4 @@
-"""Gives each table that a graph only looks up a tap, through which its gradient leaves; see Note [Taps]."""
+"""Lets the gradient of each table that a graph only looks up leave it; see Note [Gradient tokens]."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from sparse_dispatch._backend.dynamo import graphs
+from sparse_dispatch._core.fallback import Fallback
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
-from sparse_dispatch._embeddings.tap import new_token, token_for
-from sparse_dispatch._fallback import Fallback
+from sparse_dispatch._embeddings.token import new_token, token_for
 
 Compiled = Callable[..., Any]
 
@@ -57,13 +57,13 @@ def _is_only_looked_up(table: Node) -> bool:
 def _pass_token(table: Node, token: Node, sites: Iterator[int]) -> None:
     for user in list(table.users):
         if _table_of(user) is table:
-            user.update_kwarg("tap", (token, next(sites)))
+            user.update_kwarg("site", (token, next(sites)))
         for inner in graphs.region_inputs(user, table):
             _pass_token(inner, graphs.add_region_input(user, token), sites)
 
 
 def _announce_dense_gradients(module: GraphModule) -> None:
-    """A table that is computed in the graph has no tap."""
+    """A table that is computed in the graph has no token."""
     placeholders = module.graph.find_nodes(op="placeholder")
     on_inputs = {user for table in placeholders for user, name in _uses(table) if _table_of(user) is name}
     for node in graphs.all_nodes(module):
@@ -72,16 +72,18 @@ def _announce_dense_gradients(module: GraphModule) -> None:
             node.meta["sparse_fallbacks"] = [Fallback("embedding", "a dense gradient for a computed table")]
 
 
-def tap(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Callable[[Compiled], Compiled]]:
+def add_tokens(
+    module: GraphModule, inputs: Sequence[Any]
+) -> tuple[list[Any], Callable[[Compiled], Compiled]]:
     """Changes the graph. Returns its new example inputs, and what restores the old signature."""
     _announce_dense_gradients(module)
     placeholders = module.graph.find_nodes(op="placeholder")
-    tapped = [i for i, node in enumerate(placeholders) if _is_only_looked_up(node)]
-    if not tapped:
+    looked_up = [i for i, node in enumerate(placeholders) if _is_only_looked_up(node)]
+    if not looked_up:
         return list(inputs), lambda compiled: compiled
     examples, sites = list(inputs), itertools.count()
     body = next(node for node in module.graph.nodes if node.op != "placeholder")
-    for position in tapped:
+    for position in looked_up:
         examples.append(graphs.fake_like(new_token().requires_grad_()))
         with module.graph.inserting_before(body):
             token = graphs.add_part(placeholders[position], 0, examples[-1])
@@ -90,7 +92,7 @@ def tap(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Callable
 
     def adapt(compiled: Compiled) -> Compiled:
         def call(*inputs: Tensor) -> Any:
-            return compiled(*inputs, *[token_for(inputs[position]) for position in tapped])
+            return compiled(*inputs, *[token_for(inputs[position]) for position in looked_up])
 
         return call
 

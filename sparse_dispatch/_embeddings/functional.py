@@ -1,6 +1,6 @@
 """What `F.embedding` and `F.embedding_bag` become when `sparse=True`. They take the same arguments.
 
-`tap` is given by the backend; see Note [Taps].
+`site` is given by the backend; see Note [Gradient tokens].
 """
 
 from collections.abc import Callable
@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._checks import differ, same_device
+from sparse_dispatch._core.operands import differ, same_device
 from sparse_dispatch._embeddings.lookup import Bags, look_up
-from sparse_dispatch._embeddings.tap import Tap
+from sparse_dispatch._embeddings.token import Site
 from sparse_dispatch.lowering.dtypes import INDICES, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.bags import bag_offsets, checked_ids
@@ -56,14 +56,14 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = True,
     *,
-    tap: Tap | None = None,
+    site: Site | None = None,
 ) -> Tensor:
     _check_operands("embedding", weight, ids=input)
     padding = _padding_row("embedding", padding_idx, weight.size(0))
     ids = checked_ids(input.flatten(), weight.size(0), "embedding")
     _limit_norms(weight, ids, max_norm, norm_type)
     bags = Bags(ids, None, None if padding is None else ids != padding, "sum", scale_grad_by_freq)
-    return look_up(weight, bags, None, tap, (*input.shape, weight.size(1)))
+    return look_up(weight, bags, None, site, (*input.shape, weight.size(1)))
 
 
 def raw_embedding(
@@ -73,11 +73,11 @@ def raw_embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = True,
     *,
-    tap: Tap | None = None,
+    site: Site | None = None,
 ) -> Tensor:
     """`torch.embedding`."""
     padding = None if padding_idx < 0 else padding_idx
-    return embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, tap=tap)
+    return embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, site=site)
 
 
 def _check_bags(
@@ -136,7 +136,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     *,
-    tap: Tap | None = None,
+    site: Site | None = None,
 ) -> Tensor:
     weights = per_sample_weights
     if input.is_nested:
@@ -162,7 +162,7 @@ def embedding_bag(
         bags, weights = _set_aside(bags, weights, count, padding)
     elif has_tail:  # the ids past the last offset are in a bag of their own already
         bags = bags._replace(kept=torch.arange(ids.size(0), device=ids.device) < offsets[count])
-    return look_up(weight, bags, weights, tap, (count, weight.size(1)))
+    return look_up(weight, bags, weights, site, (count, weight.size(1)))
 
 
 LOOKUPS: dict[Any, Callable[..., Tensor]] = {

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values
-from sparse_dispatch._embeddings.tap import Tap, deposit, table_gradient, without_skipped
-from sparse_dispatch._table_gradient import concatenated, summed
+from sparse_dispatch._core.autograd import from_values
+from sparse_dispatch._core.table_gradient import concatenated, summed
+from sparse_dispatch._embeddings.token import Site, deposit, table_gradient, without_skipped
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir.updates import Terms
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.bags import occurrences
 from sparse_dispatch.lowering.primitives.indices import expand_offsets
@@ -21,7 +22,6 @@ from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 from sparse_dispatch.lowering.primitives.segment_argmax import segment_argmax
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.torch_internals import is_traced
-from sparse_dispatch.lowering.updates import Terms
 
 
 class Bags(NamedTuple):
@@ -128,10 +128,10 @@ def _shaped(pooled: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def look_up(
-    table: Tensor, bags: Bags, weights: Tensor | None, tap: Tap | None, shape: Sequence[int]
+    table: Tensor, bags: Bags, weights: Tensor | None, site: Site | None, shape: Sequence[int]
 ) -> Tensor:
-    token, site = tap or (None, 0)
+    token, number = site or (None, 0)
     if not needs_autograd(table, weights, token):
         return _shaped(_pool(table, bags, weights)[0], shape)
-    result: Tensor = _Lookup.apply(table, weights, token, site, bags, shape)
+    result: Tensor = _Lookup.apply(table, weights, token, number, bags, shape)
     return result

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparse_dispatch._core.activation import first_use
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, embedding_bag, raw_embedding, table_and_flag
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
     functorch_is_active,
     map_instances,
@@ -81,6 +82,7 @@ def _with_edges(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _load(version: int, data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Table:
     if version != FORMAT_VERSION:
         raise ValueError(f"this table was saved in format {version}; upgrade sparse_dispatch to load it")
+    first_use()
     table = Table(data, requires_grad)
     vars(table).update(attributes)
     return table

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparse_dispatch._layout import COO, is_sparse
-from sparse_dispatch._native import compressed_arrays
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.layout import COO, is_sparse
+from sparse_dispatch._core.native import compressed_arrays
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import native_coo_parts
 
 _DEEPEST = 4

@@ -12,10 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from sparse_dispatch._backend.dynamo import observing
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import leaves, storage_of, version_of, without_torch_function
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._explain import dynamo
+from sparse_dispatch.lowering.torch_internals import (
+    leaves,
+    storage_of,
+    tensor_slots,
+    version_of,
+    without_torch_function,
+)
 
 # The schemas of batch normalisation do not say that it writes to these.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
@@ -66,7 +72,7 @@ class Keeper:
     def before(self, operator: Any, args: Any, kwargs: Any) -> None:
         if not hasattr(operator, "overloadpacket"):
             return
-        for parameter, value in observing.schema_arguments(operator, args, kwargs):
+        for parameter, value in dynamo.schema_arguments(operator, args, kwargs):
             if isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
             elif getattr(parameter.alias_info, "is_write", False) or parameter.name in _WRITTEN_UNDECLARED:
@@ -86,7 +92,7 @@ class Keeper:
         with without_torch_function():
             for x, version in reversed(self._versions.values()):
                 if version is not None and version_of(x) != version:
-                    observing.set_version(x, version)
+                    dynamo.set_version(x, version)
 
     @contextlib.contextmanager
     def keeping(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor]) -> Iterator[None]:
@@ -101,7 +107,7 @@ class Keeper:
             refuse = functools.partial(torch.compiler.disable(_refuse_step), threading.get_ident())
             undo.enter_context(register_optimizer_step_pre_hook(refuse))
             for module in modules:
-                for container in (vars(module), module._parameters, module._buffers):
+                for container in (vars(module), *tensor_slots(module)):
                     undo.callback(_refill, container, dict(container))
             for x in tensors:
                 self.keep(x)

@@ -8,13 +8,13 @@ import sympy
 import torch
 from torch import Tensor
 
-from sparse_dispatch._backend.dynamo import observing
-from sparse_dispatch._embeddings import tap
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._embeddings import token
+from sparse_dispatch._explain import dynamo
 from sparse_dispatch._explain.records import EAGER
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch.lowering import edge_program, epilogue
 from sparse_dispatch.lowering.cost import dense
 from sparse_dispatch.lowering.cost.formula import FORMULAS, Cost, Spec, expected_distinct, size_of
+from sparse_dispatch.lowering.ir import edge_program, epilogue
 from sparse_dispatch.lowering.torch_internals import leaves, map_instances
 
 # For each of ours with a size that depends on the data: its name, and a guess for meta tensors.
@@ -22,7 +22,10 @@ _COUNTS: dict[str, tuple[str, Callable[..., int]]] = {
     "group": ("distinct", lambda ids, sizes: expected_distinct(len(ids[0]), math.prod(sizes))),
     "true_positions": ("nonzeros", lambda mask: mask.numel()),
     "match": ("matches", lambda left, right, sizes: min(len(left[0]), len(right[0]))),
-    "take_lines": ("taken", lambda offsets, lines, x, _: len(x[0]) * len(lines) // max(len(offsets) - 1, 1)),
+    "take_segments": (
+        "taken",
+        lambda offsets, lines, x, _: len(x[0]) * len(lines) // max(len(offsets) - 1, 1),
+    ),
     "sparse_product": (
         "product_nnz",
         lambda *a: expected_distinct(len(a[3]) * len(a[7]) // max(a[9], 1), a[8] * a[10]),
@@ -70,10 +73,10 @@ def counted_by(operator: Any) -> str | None:
 
 def call(operator: Any, args: Any, kwargs: Any) -> Any:
     if operator in FORMULAS and any(isinstance(x, Tensor) and x.is_meta for x in leaves(args)):
-        if operator is tap.deposit:  # its token is real
-            return tap._deposit(*args[:-1], None)  # type: ignore[call-arg]
+        if operator is token.deposit:  # its token is real
+            return token._deposit(*args[:-1], None)  # type: ignore[call-arg]
         if count := _COUNTS.get(dense.name_of(operator)):
-            return observing.run_on_meta(operator, args, kwargs, count[1](*args))
+            return dynamo.run_on_meta(operator, args, kwargs, count[1](*args))
     return operator(*args, **kwargs)
 
 
@@ -91,7 +94,7 @@ def dense_cost(operator: Any, result: Any, args: Any, kwargs: Any) -> Cost:
 def _collective_cost(name: str, result: Any, args: Any) -> Cost:
     """Of those that take an output, that comes first, and the input second."""
     sent = size_of([x for x in args[:2] if size_of(x) != 0][-1:])
-    ranks = sympy.Integer(observing.ranks_of(args))
+    ranks = sympy.Integer(dynamo.ranks_of(args))
     return Cost(0, sent, size_of(result) or size_of(args[0]), bytes_sent=sent * _SENT[name](ranks))
 
 
@@ -136,7 +139,7 @@ def describe(
     if operator in FORMULAS:
         arguments = [
             map_instances(int, size, x) if _holds_sizes(parameter.real_type) else x
-            for parameter, x in observing.schema_arguments(operator, args, kwargs)
+            for parameter, x in dynamo.schema_arguments(operator, args, kwargs)
         ]
         label, cost = name.removeprefix("fused_"), FORMULAS[operator](result, *arguments)
         if ran_densely:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._layout import Format, is_sparse
-from sparse_dispatch._listing import Listing
-from sparse_dispatch._native import wrap_tensor
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.layout import Format, is_sparse
+from sparse_dispatch._core.listing import Listing
+from sparse_dispatch._core.native import wrap_tensor
+from sparse_dispatch._core.tensor import SparseTensor
 
 
 def _axes(name: str, ax: Any) -> Any:
@@ -70,7 +70,7 @@ def draw_pattern(a: Any, ax: Any, resolution: int) -> Any:
     if matrix.dense_dim():
         matrix = Listing.of(matrix, 2).tensor(Format())
     (rows, columns), counts, ax = matrix.shape, _counts(matrix, resolution), _axes("spy", ax)
-    # The lightest shade is kept for empty bins, so that a lone entry shows beside a crowded bin.
+    # The lightest shade is kept for empty bins, so that a lone entry shows beside a full bin.
     shades = torch.where(counts > 0, 0.3 + 0.7 * counts.log1p() / counts.max().log1p(), 0)
     extent = (-0.5, max(columns, 1) - 0.5, max(rows, 1) - 0.5, -0.5)
     aspect = "equal" if max(rows, columns) <= 10 * min(rows, columns) else "auto"

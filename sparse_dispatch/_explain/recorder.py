@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from sparse_dispatch._backend.dynamo import observing
+from sparse_dispatch._core.fallback import Fallback
+from sparse_dispatch._explain import calibration, dynamo, sources
 from sparse_dispatch._explain import operators as costs
-from sparse_dispatch._explain import sources
 from sparse_dispatch._explain.holdings import plain_parts
 from sparse_dispatch._explain.keeping import Keeper
 from sparse_dispatch._explain.records import EAGER, GENERATED, Kernel, Note
 from sparse_dispatch._explain.symbols import Symbols
-from sparse_dispatch._fallback import Fallback
-from sparse_dispatch.lowering.cost import calibration, choices, dense
+from sparse_dispatch.lowering.cost import choices, dense
 from sparse_dispatch.lowering.cost.formula import Cost, Spec, size_of, total
 from sparse_dispatch.lowering.torch_internals import (
     current_backward_pass,
@@ -114,7 +113,7 @@ class Recorder:
                     self.know(re.sub(r"^[lg]_|(self|modules|parameters)_", "", node.name), x)
 
     def see_lowered(self, graph: GraphModule) -> None:
-        self._traces |= observing.fallback_traces(graph)
+        self._traces |= dynamo.fallback_traces(graph)
 
     def see_break(self, message: str, stack: Any) -> None:
         parts = re.split(r"\n\s*(Explanation|Hint|Developer debug context): ?", message)

@@ -6,10 +6,9 @@ from typing import Any
 
 import sympy
 
-from sparse_dispatch._explain import plots, text
+from sparse_dispatch._explain import calibration, plots, text
 from sparse_dispatch._explain.recorder import Recorder
 from sparse_dispatch._explain.records import Kernel
-from sparse_dispatch.lowering.cost import calibration
 from sparse_dispatch.lowering.cost.formula import QUANTITIES, Cost, total
 from sparse_dispatch.lowering.cost.machine import nominal
 

@@ -5,16 +5,16 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch.fx import Node
 
-import sparse_dispatch
-from sparse_dispatch import lowering
+from sparse_dispatch.lowering.sources import LOWERING
 
 _OURS = tuple(
-    os.path.dirname(resolve(str(package.__file__))) + os.sep
-    for package in (torch, sparse_dispatch, lowering)
+    resolve(folder) + os.sep
+    for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent, LOWERING)
     for resolve in (str, os.path.realpath)
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))

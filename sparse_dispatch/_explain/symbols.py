@@ -16,8 +16,8 @@ import sympy
 import torch
 from torch import Tensor
 
+from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._explain.holdings import plain_parts
-from sparse_dispatch._layout import is_sparse
 from sparse_dispatch.lowering.cost.formula import Spec
 from sparse_dispatch.lowering.dtypes import name_of
 from sparse_dispatch.lowering.torch_internals import without_torch_function

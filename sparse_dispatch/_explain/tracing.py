@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparse_dispatch import _fallback
-from sparse_dispatch._autograd import values_of
-from sparse_dispatch._backend.dynamo import observing
-from sparse_dispatch._explain import updates
+from sparse_dispatch._core import fallback
+from sparse_dispatch._core.autograd import values_of
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.native import wrap_tensor
+from sparse_dispatch._explain import dynamo, updates
 from sparse_dispatch._explain.holdings import Holdings, plain_parts
 from sparse_dispatch._explain.recorder import Recorder
 from sparse_dispatch._explain.records import Kernel
 from sparse_dispatch._explain.report import Report
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import wrap_tensor
 from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.cost.formula import Cost, size_of
 from sparse_dispatch.lowering.torch_internals import leaves, map_instances, without_torch_function
@@ -79,8 +78,8 @@ class Job:
         if ranks is not None and (type(ranks) is not int or ranks < 1):
             raise ValueError(f"explain: ranks must be a positive integer, not {ranks!r}")
         backward = backward or optimizer is not None or ranks is not None
-        if isinstance(f := observing.uncompiled(f), nn.parallel.DistributedDataParallel):
-            f, ranks = observing.uncompiled(f.module), ranks or f.process_group.size()
+        if isinstance(f := dynamo.uncompiled(f), nn.parallel.DistributedDataParallel):
+            f, ranks = dynamo.uncompiled(f.module), ranks or f.process_group.size()
         return Job(
             f, args, kwargs, backward, optimizer, ranks or 1, fullgraph, backward or torch.is_grad_enabled()
         )
@@ -110,17 +109,17 @@ class Job:
             for p in group["params"]:
                 recorder.know("parameter", p, is_parameter=True)
         with (
-            _fallback.listening(recorder.see_fallback),
+            fallback.listening(recorder.see_fallback),
             choices.listening(recorder.see_choice),
             torch.set_grad_enabled(self.grad_enabled),
-            observing.compiled(self.f, held.modules, recorder, self.fullgraph) as compiled,
+            dynamo.compiled(self.f, held.modules, recorder, self.fullgraph) as compiled,
         ):
             for _ in range(1 + repeats):
                 runs.append(kernels := list[Kernel]())
                 recorder.kernels = kernels
                 with (
                     recorder.keeper.keeping(held.modules, [x for _, x in held.tensors]),
-                    observing.watching(recorder),
+                    dynamo.watching(recorder),
                 ):
                     result = compiled(*args, **kwargs)
                     pairs = _gradients(result, recorder) if self.backward else []

@@ -12,23 +12,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sparse_dispatch import optim
-from sparse_dispatch._backend.dynamo import observing
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.native import wrap_tensor
+from sparse_dispatch._core.pattern import ravel
+from sparse_dispatch._core.table_gradient import concatenated, pending_of
+from sparse_dispatch._explain import calibration, dynamo
 from sparse_dispatch._explain.holdings import plain_parts
 from sparse_dispatch._explain.recorder import Recorder
 from sparse_dispatch._explain.records import Kernel
 from sparse_dispatch._explain.symbols import identifier
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import wrap_tensor
-from sparse_dispatch._pattern import ravel
-from sparse_dispatch._table_gradient import concatenated, pending_of
 from sparse_dispatch.distributed import _traffic
-from sparse_dispatch.lowering.cost import calibration
 from sparse_dispatch.lowering.cost.choices import Choice
 from sparse_dispatch.lowering.cost.formula import Cost, Spec, count_distinct, total
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype
+from sparse_dispatch.lowering.ir.updates import Terms, Update
 from sparse_dispatch.lowering.primitives.update_rows import update_cost, update_rows
 from sparse_dispatch.lowering.torch_internals import without_torch_function
-from sparse_dispatch.lowering.updates import Terms, Update
 from sparse_dispatch.optim._base import FusedOptimizer
 
 # The stock optimizers that leave the rows without a gradient alone, and ours of the same arithmetic.
@@ -153,11 +152,11 @@ def _stock(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, repeats:
     twin.param_groups, twin.state = [{**group, **settings, "params": [p]}], collections.defaultdict(dict)
     if isinstance(twin, torch.optim.Adagrad):  # which makes its state in its constructor
         twin.state[p] = {"step": torch.zeros(()), "sum": torch.zeros_like(p)}
-    step = observing.without_hooks(type(twin).step)
+    step = dynamo.without_hooks(type(twin).step)
     step(twin)
     inner = Recorder(p.device)
     inner.symbols = recorder.symbols
-    with observing.watching(inner):
+    with dynamo.watching(inner):
         step(twin)
     cost = total([Cost(), *(kernel.symbolic for kernel in inner.kernels)])
     cost = cost._replace(parameter_bytes=g.rows * g.width * recorder.symbols.itemsize(p.dtype))

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from sparse_dispatch import _compressed
-from sparse_dispatch._autograd import values_of
-from sparse_dispatch._entries import coalesced, to_dense
-from sparse_dispatch._fallback import NotTraceable
-from sparse_dispatch._layout import COO
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core import compressed
+from sparse_dispatch._core.autograd import values_of
+from sparse_dispatch._core.entries import coalesced, to_dense
+from sparse_dispatch._core.fallback import NotTraceable
+from sparse_dispatch._core.layout import COO
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import is_readable, is_traced
 
@@ -30,7 +30,7 @@ def _require_coalesced(name: str, a: SparseTensor) -> None:
 def _evened(name: str, a: SparseTensor) -> SparseTensor:
     if is_traced(a._stored) and a._pattern.batch_shape and not a._pattern.even:
         raise NotTraceable(f"{name} of a batch whose matrices may differ in their number of entries")
-    return _compressed.evened(a)
+    return compressed.evened(a)
 
 
 @implements("values")
@@ -44,13 +44,13 @@ def values(a: SparseTensor) -> Tensor:
     # A function of single duplicates has no gradient as a sparse tensor; see Note [Gradients of values].
     if not is_traced(stored) and coalesced(SparseTensor._holding(a._contents))._pattern.nnz != a._pattern.nnz:
         _require_coalesced("values", a)
-    return _compressed.native_values(a._pattern, stored)
+    return compressed.native_values(a._pattern, stored)
 
 
 @implements("_values")
 def raw_values(a: SparseTensor) -> Tensor:
     a = _evened("values", a)
-    return _compressed.native_values(a._pattern, a._stored.detach())
+    return compressed.native_values(a._pattern, a._stored.detach())
 
 
 @implements("indices")
@@ -79,12 +79,12 @@ def _register_compressed(name: str, compressed_dim: int, part: Any) -> None:
         return indices
 
 
-_register_compressed("crow_indices", 0, _compressed.native_offsets)
-_register_compressed("col_indices", 0, _compressed.native_ids)
-_register_compressed("ccol_indices", 1, _compressed.native_offsets)
-_register_compressed("row_indices", 1, _compressed.native_ids)
+_register_compressed("crow_indices", 0, compressed.native_offsets)
+_register_compressed("col_indices", 0, compressed.native_ids)
+_register_compressed("ccol_indices", 1, compressed.native_offsets)
+_register_compressed("row_indices", 1, compressed.native_ids)
 
-implements("_nnz")(lambda a: _compressed.count_in_each(_evened("_nnz", a)._pattern))
+implements("_nnz")(lambda a: compressed.count_in_each(_evened("_nnz", a)._pattern))
 implements("is_coalesced")(lambda a: a._pattern.is_coalesced)
 implements("sparse_dim", "_dimI")(lambda a: a._sparse_dims - len(a._pattern.batch_shape))
 implements("dense_dim", "_dimV")(lambda a: a._stored.dim() - 1)

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
-from sparse_dispatch._checks import same_device, same_shape
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._pattern import Pattern
-from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
-from sparse_dispatch._table_gradient import Pending, are_alike_and_pending, concatenated, hold, pending_of
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, tracks_gradient, values_of
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.operands import same_device, same_shape
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._core.table_gradient import (
+    Pending,
+    are_alike_and_pending,
+    concatenated,
+    hold,
+    pending_of,
+)
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.torch_internals import is_traced
 

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._checks import same_shape
-from sparse_dispatch._elementwise import aligned, as_dense, on_union, result_shape
-from sparse_dispatch._entries import from_entries, summable
-from sparse_dispatch._layout import CSC, CSR
-from sparse_dispatch._pattern import Pattern
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import from_entries, summable
+from sparse_dispatch._core.layout import CSC, CSR
+from sparse_dispatch._core.operands import same_shape
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.table_gradient import tensor_of
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules import accumulation
 from sparse_dispatch._rules.pointwise import zero_if_either_is
-from sparse_dispatch._table_gradient import tensor_of
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.elementwise import aligned, as_dense, on_union, result_shape
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.kernels.cpu.merge_lines import merge_lines
+from sparse_dispatch.lowering.kernels.cpu.add_compressed import add_compressed
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
 
 
@@ -51,7 +51,7 @@ def _merged(a: SparseTensor, b: SparseTensor, alpha: Any) -> SparseTensor | None
         return None
     if not (can_skip_operators(*values) and a.dtype == b.dtype and left.is_coalesced and right.is_coalesced):
         return None
-    found = merge_lines(
+    found = add_compressed(
         (left.offsets, left.plain_ids, values[0]), (right.offsets, right.plain_ids, values[1]), alpha
     )
     return (

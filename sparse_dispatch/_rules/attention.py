@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._broadcast import before_broadcast, broadcast
-from sparse_dispatch._checks import broadcast_shape, differ, same_device, same_shape
-from sparse_dispatch._entries import coalesced
-from sparse_dispatch._listing import with_sparse_dims
-from sparse_dispatch._pattern import ravel
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.entries import coalesced
+from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.operands import broadcast_shape, differ, same_device, same_shape
+from sparse_dispatch._core.pattern import ravel
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.products import operands_of
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import before_broadcast, broadcast
 from sparse_dispatch.lowering.dtypes import FLOATS
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.attention import attention

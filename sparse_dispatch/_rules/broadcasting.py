@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sparse_dispatch._broadcast import broadcast, target_shape
-from sparse_dispatch._checks import listed
-from sparse_dispatch._elementwise import result_shape
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.operands import listed
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import broadcast, target_shape
+from sparse_dispatch._rules.shared.elementwise import result_shape
 from sparse_dispatch.lowering.errors import OperandError
 
 

@@ -5,23 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch import _entries
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._layout import BSC, BSR, COMPRESSED_DIM, COO, NAMES, Format
-from sparse_dispatch._listing import with_sparse_dims
-from sparse_dispatch._native import is_constructor_node
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core import entries
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.layout import BSC, BSR, COMPRESSED_DIM, COO, NAMES, Format
+from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.native import is_constructor_node
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import current_backward_node
 
-implements("coalesce")(lambda a: _entries.coalesced(a))
+implements("coalesce")(lambda a: entries.coalesced(a))
 
 
 @implements("to_dense", "_to_dense")
 def to_dense(a: SparseTensor, dtype: torch.dtype | None = None, masked_grad: bool | None = None) -> Tensor:
-    return _entries.to_dense(a).to(dtype or a.dtype)
+    return entries.to_dense(a).to(dtype or a.dtype)
 
 
 @implements("aten.to_dense")
@@ -72,8 +72,8 @@ def to_sparse(
             f"to_sparse: blocks of {format.blocksize} do not tile a tensor of shape {tuple(x.shape)}"
         )
     if isinstance(x, SparseTensor):
-        return _entries.in_format(with_sparse_dims(x, sparse_dim), format)
-    return _entries.from_dense(x, format, sparse_dim)
+        return entries.in_format(with_sparse_dims(x, sparse_dim), format)
+    return entries.from_dense(x, format, sparse_dim)
 
 
 def _register_layout(layout: torch.layout) -> None:
@@ -102,7 +102,7 @@ def _converted(a: Tensor, method: str, *args: Any, **kwargs: Any) -> Any:
     if result is values:
         return a
     if result.dtype != a.dtype and not (is_inexact(a.dtype) and is_inexact(result.dtype)):
-        a = _entries.coalesced(a)  # truncation and saturation do not commute with adding duplicates
+        a = entries.coalesced(a)  # truncation and saturation do not commute with adding duplicates
         result = values_of(a).to(result)
     return from_values(a._pattern.to(result.device), result)
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
-from sparse_dispatch._entries import coalesced
-from sparse_dispatch._inplace import overwrite
-from sparse_dispatch._pattern import Pattern
-from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
-from sparse_dispatch._table_gradient import are_alike_and_pending, hold, pending_of, tensor_of
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, tracks_gradient, values_of
+from sparse_dispatch._core.entries import coalesced
+from sparse_dispatch._core.inplace import overwrite
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._core.table_gradient import are_alike_and_pending, hold, pending_of, tensor_of
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import without_torch_function
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sparse_dispatch._checks import shape_only, wrap_dims
-from sparse_dispatch._layout import Format
-from sparse_dispatch._listing import Listing
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.layout import Format
+from sparse_dispatch._core.listing import Listing
+from sparse_dispatch._core.operands import shape_only, wrap_dims
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sparse_dispatch._checks import differ, listed, wrap_dims
-from sparse_dispatch._contraction import Labels, contract
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.operands import differ, listed, wrap_dims
+from sparse_dispatch._core.registry import implements
 from sparse_dispatch._rules.products import operands_of
+from sparse_dispatch._rules.shared.contraction import Labels, contract
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._entries import coalesced, in_format
-from sparse_dispatch._layout import Format
-from sparse_dispatch._listing import with_sparse_dims
-from sparse_dispatch._pattern import ravel, unravel
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.entries import coalesced, in_format
+from sparse_dispatch._core.layout import Format
+from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.pattern import ravel, unravel
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.reductions import reduction
-from sparse_dispatch._slices import Dims, Slices, reduced_dims
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.slices import Dims, Slices, reduced_dims
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.library import needs_autograd

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._broadcast import take_lines_of
-from sparse_dispatch._checks import differ, shape_only, wrap_dim
-from sparse_dispatch._elementwise import result_shape
-from sparse_dispatch._entries import coalesced, to_dense
-from sparse_dispatch._layout import COO, Format
-from sparse_dispatch._listing import Listing
-from sparse_dispatch._pattern import Pattern, unravel
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import coalesced, to_dense
+from sparse_dispatch._core.layout import COO, Format
+from sparse_dispatch._core.listing import Listing
+from sparse_dispatch._core.operands import differ, shape_only, wrap_dim
+from sparse_dispatch._core.pattern import Pattern, unravel
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.shapes import reshaped
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import take_segments_of
+from sparse_dispatch._rules.shared.elementwise import result_shape
 from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.primitives.group import match
@@ -26,19 +26,21 @@ from sparse_dispatch.lowering.primitives.indices import chosen_ids, true_positio
 from sparse_dispatch.lowering.torch_internals import surely
 
 
-def _picks_lines(pattern: Pattern, dim: int) -> bool:
-    """Whether whole compressed lines move, so that the others need not be read."""
+def _picks_compressed_rows(pattern: Pattern, dim: int) -> bool:
+    """Whether whole rows of CSR, or columns of CSC, move, so that the others need not be read."""
     major = len(pattern.shape) - 2 + (pattern.compressed_dim or 0)
     return pattern.layout != COO and (dim < len(pattern.batch_shape) or (dim == major and not pattern.block))
 
 
-def _lines(a: SparseTensor, dim: int, ids: Tensor) -> SparseTensor:
-    pattern, lines = a._pattern, ids
+def _compressed_rows(a: SparseTensor, dim: int, ids: Tensor) -> SparseTensor:
+    pattern, rows = a._pattern, ids
     if pattern.batch_shape:
-        every = torch.arange(math.prod(pattern.lines), device=ids.device).view(pattern.lines)
-        lines = every.index_select(min(dim, every.dim() - 1), ids).flatten()
+        every = torch.arange(math.prod(pattern.compressed_shape), device=ids.device).view(
+            pattern.compressed_shape
+        )
+        rows = every.index_select(min(dim, every.dim() - 1), ids).flatten()
     blocks = values_of(a).unflatten(0, (pattern.index_count, pattern.block_area))
-    offsets, plain, blocks = take_lines_of(pattern.offsets, pattern.plain_ids, blocks, lines)
+    offsets, plain, blocks = take_segments_of(pattern.offsets, pattern.plain_ids, blocks, rows)
     shape = (*pattern.shape[:dim], ids.size(0), *pattern.shape[dim + 1 :])
     even = pattern.even and dim < len(pattern.batch_shape)
     picked = Pattern.compressed(pattern.layout, shape, offsets, plain, pattern.coalesced, pattern.block, even)
@@ -51,8 +53,8 @@ def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) ->
     if dim >= a._sparse_dims:
         key = (*[slice(None)] * (dim - a._sparse_dims + 1), slice(start, start + length * step, step))
         return from_values(pattern, values_of(a)[key].clone())
-    if _picks_lines(pattern, dim):
-        return _lines(a, dim, torch.arange(length, device=a.device) * step + start)
+    if _picks_compressed_rows(pattern, dim):
+        return _compressed_rows(a, dim, torch.arange(length, device=a.device) * step + start)
     listing = Listing.of(a)
     ids = listing.ids[dim] - start
     kept = (ids >= 0) & (ids < length * step)
@@ -76,8 +78,8 @@ def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor], from_end: 
     if place >= a._sparse_dims > 0:
         key = (*[slice(None)] * (place - a._sparse_dims + 1), *(t.view(shape) for t in ids))
         return from_values(pattern, values_of(a)[key])
-    if len(dims) == 1 and _picks_lines(pattern, place):
-        return reshaped(_lines(a, place, ids[0]), (*a.shape[:place], *shape, *a.shape[place + 1 :]))
+    if len(dims) == 1 and _picks_compressed_rows(pattern, place):
+        return reshaped(_compressed_rows(a, place, ids[0]), (*a.shape[:place], *shape, *a.shape[place + 1 :]))
     listing = Listing.of(a, dims[-1] + 1)
     picks, entries = match(ids, [listing.ids[dim] for dim in dims], [a.size(dim) for dim in dims])
     others = [dim for dim in range(len(listing.shape)) if dim not in dims]

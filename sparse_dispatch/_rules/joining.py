@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-from sparse_dispatch._broadcast import lifted
-from sparse_dispatch._checks import differ, listed, same_device, shape_only, wrap_dim
-from sparse_dispatch._entries import summable
-from sparse_dispatch._layout import Format
-from sparse_dispatch._listing import Listing
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.entries import summable
+from sparse_dispatch._core.layout import Format
+from sparse_dispatch._core.listing import Listing
+from sparse_dispatch._core.operands import differ, listed, same_device, shape_only, wrap_dim
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.indexing import sliced
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import lifted
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely
 
@@ -87,10 +86,6 @@ def block_diag(*tensors: Any) -> Tensor:
     if (rank := max(x.dim() for x in members)) > 2:
         raise OperandError(f"block_diag: needs tensors of at most 2 dimensions, not {rank}")
     return _joined("block_diag", [lifted(x, 2) for x in members], [0, 1], _common_dtype(members))
-
-
-# The default collate refuses sparse layouts, but looks a sample's type up here first.
-default_collate_fn_map[SparseTensor] = lambda batch, **_: torch.stack(batch)
 
 
 def _pieces(a: SparseTensor, dim: int, shapes: Sequence[Tensor]) -> tuple[Tensor, ...]:

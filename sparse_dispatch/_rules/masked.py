@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._broadcast import lifted, target_shape
-from sparse_dispatch._entries import coalesced, sample
-from sparse_dispatch._layout import Format
-from sparse_dispatch._listing import Listing, with_sparse_dims
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.entries import coalesced
+from sparse_dispatch._core.layout import Format
+from sparse_dispatch._core.listing import Listing, with_sparse_dims
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.sampling import sample
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.extremes import extreme
 from sparse_dispatch._rules.reductions import product
-from sparse_dispatch._slices import Dims, Slices, reduced_dims
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import lifted, target_shape
+from sparse_dispatch._rules.shared.slices import Dims, Slices, reduced_dims
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.torch_internals import surely
 

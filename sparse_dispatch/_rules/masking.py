@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._elementwise import as_dense, on_union, result_shape
-from sparse_dispatch._entries import coalesced, sample, without_repeats
-from sparse_dispatch._native import contents_of, native_from
-from sparse_dispatch._registry import RULES_BELOW_AUTOGRAD, implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import coalesced, without_repeats
+from sparse_dispatch._core.native import contents_of, native_from
+from sparse_dispatch._core.registry import RULES_BELOW_AUTOGRAD, implements
+from sparse_dispatch._core.sampling import sample
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.elementwise import as_dense, on_union, result_shape
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import is_readable
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._checks import listed, wrap_dims
-from sparse_dispatch._elementwise import on_union
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.operands import listed, wrap_dims
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.extremes import extreme
 from sparse_dispatch._rules.reductions import reduction, root, squared_magnitude
-from sparse_dispatch._slices import Dims, Slices, reduced_dims
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.elementwise import on_union
+from sparse_dispatch._rules.shared.slices import Dims, Slices, reduced_dims
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely

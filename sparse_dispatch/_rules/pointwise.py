@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._elementwise import as_dense, on_intersection, on_union
-from sparse_dispatch._entries import coalesced
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import coalesced
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.elementwise import as_dense, on_intersection, on_union
 from sparse_dispatch.lowering.torch_internals import is_readable, outside_every_mode
 
 # f(a + b) = f(a) + f(b), so duplicates can stay.

@@ -6,16 +6,16 @@ from typing import Any, TypeGuard, cast
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._broadcast import before_broadcast
-from sparse_dispatch._checks import broadcast_shape, differ, same_device, same_shape
-from sparse_dispatch._contraction import contract
-from sparse_dispatch._entries import in_format
-from sparse_dispatch._layers import as_layer, suits_layer
-from sparse_dispatch._layout import CSR, Format
-from sparse_dispatch._pattern import Pattern
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import in_format
+from sparse_dispatch._core.layout import CSR, Format
+from sparse_dispatch._core.operands import broadcast_shape, differ, same_device, same_shape
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import before_broadcast
+from sparse_dispatch._rules.shared.contraction import contract
+from sparse_dispatch._rules.shared.linear import as_layer, suits_layer
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce

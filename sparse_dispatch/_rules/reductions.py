@@ -7,10 +7,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from sparse_dispatch._entries import coalesced, to_dense
-from sparse_dispatch._registry import Rule, implements
-from sparse_dispatch._slices import Dims, Slices, reduced_dims
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.entries import coalesced, to_dense
+from sparse_dispatch._core.registry import Rule, implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.slices import Dims, Slices, reduced_dims
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, tracks_gradient, values_of
-from sparse_dispatch._broadcast import broadcast, target_shape
-from sparse_dispatch._checks import broadcast_shape
-from sparse_dispatch._entries import coalesced
-from sparse_dispatch._listing import with_sparse_dims
-from sparse_dispatch._pattern import Pattern, ravel
-from sparse_dispatch._registry import implements
+from sparse_dispatch._core.autograd import from_values, tracks_gradient, values_of
+from sparse_dispatch._core.entries import coalesced
+from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.operands import broadcast_shape
+from sparse_dispatch._core.pattern import Pattern, ravel
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.products import check_shapes, matmul, operands_of, plus_term
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import broadcast, target_shape
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.matrix import Entries

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values
-from sparse_dispatch._layout import NAMES
-from sparse_dispatch._native import unwrap_tensor
-from sparse_dispatch._pattern import Block, Pattern
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.activation import first_use
+from sparse_dispatch._core.autograd import from_values
+from sparse_dispatch._core.layout import NAMES
+from sparse_dispatch._core.native import unwrap_tensor
+from sparse_dispatch._core.pattern import Block, Pattern
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import PatternError
 
 FORMAT_VERSION = 1
@@ -42,8 +43,7 @@ def _load(version: int, saved: Any) -> Tensor:
         raise ValueError(
             f"this sparse tensor was saved in format {version}; upgrade sparse_dispatch to load it"
         )
-    from sparse_dispatch._wrap import wrap  # which imports the rules
-
+    first_use()
     block, values = saved["block"] and Block(*saved["block"]), saved["values"]
     _check_structure(saved["layout"], saved["shape"], saved["indices"], block)
     pattern = Pattern.from_parts(
@@ -51,7 +51,7 @@ def _load(version: int, saved: Any) -> Tensor:
     ).checked()
     if values.shape[:1] != (pattern.nnz,) or values.device != pattern.device:
         raise PatternError(f"load: values of shape {tuple(values.shape)} do not fit {pattern.nnz} entries")
-    a = wrap(from_values(pattern, values))
+    a = from_values(pattern, values)
     if saved["is_parameter"]:
         return torch.nn.Parameter(a, saved["requires_grad"])
     return a.requires_grad_(saved["requires_grad"])

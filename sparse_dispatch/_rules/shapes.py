@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._broadcast import before_broadcast, remember_source
-from sparse_dispatch._checks import listed, same_shape, shape_only, wrap_dim, wrap_dims
-from sparse_dispatch._entries import to_dense, zero_ids
-from sparse_dispatch._layout import COO, Format
-from sparse_dispatch._listing import Listing
-from sparse_dispatch._pattern import ravel, unravel
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import to_dense, zero_ids
+from sparse_dispatch._core.layout import COO, Format
+from sparse_dispatch._core.listing import Listing
+from sparse_dispatch._core.operands import listed, same_shape, shape_only, wrap_dim, wrap_dims
+from sparse_dispatch._core.pattern import ravel, unravel
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import before_broadcast, remember_source
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely
 

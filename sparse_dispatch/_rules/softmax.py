@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values, values_of
-from sparse_dispatch._checks import wrap_dim
-from sparse_dispatch._entries import to_dense
-from sparse_dispatch._layout import COO
-from sparse_dispatch._registry import implements
-from sparse_dispatch._slices import Slices
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.entries import to_dense
+from sparse_dispatch._core.layout import COO
+from sparse_dispatch._core.operands import wrap_dim
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.slices import Slices
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.segment_softmax import segment_softmax

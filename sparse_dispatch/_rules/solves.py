@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch import _fallback
-from sparse_dispatch._broadcast import broadcast
-from sparse_dispatch._checks import broadcast_shape, differ, same_device, same_shape
-from sparse_dispatch._elementwise import as_dense
-from sparse_dispatch._listing import Listing
-from sparse_dispatch._pattern import ravel
-from sparse_dispatch._registry import implements
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core import fallback
+from sparse_dispatch._core.listing import Listing
+from sparse_dispatch._core.operands import broadcast_shape, differ, same_device, same_shape
+from sparse_dispatch._core.pattern import ravel
+from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.shared.broadcast import broadcast
+from sparse_dispatch._rules.shared.elementwise import as_dense
 from sparse_dispatch.lowering.dtypes import is_inexact
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.solve import TRANSPOSED_FORM, solve, stays_on
@@ -37,7 +37,7 @@ def _solve(name: str, a: SparseTensor, b: Tensor, form: str, left: bool = True, 
     if not left:
         return _solve(name, a.mT, b.mT, TRANSPOSED_FORM[form], unit=unit).mT  # type: ignore[arg-type]
     if not stays_on(a.device, form):
-        _fallback.report(_fallback.Fallback(name, "the CPU"), [a])
+        fallback.report(fallback.Fallback(name, "the CPU"), [a])
     batch, size = broadcast_shape(name, a.shape[:-2], b.shape[:-2]), a.size(-1)
     b = b.expand(*batch, *b.shape[-2:])
     if a.dim() == 2 and batch:  # one factorisation serves them all

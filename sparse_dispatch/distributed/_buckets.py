@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed._gradients import Gradients, set_gradient, summed_gradients
 from sparse_dispatch.distributed._messages import Group, swap_numbers
 from sparse_dispatch.distributed._torch_internals import after_backward, second_gloo_group

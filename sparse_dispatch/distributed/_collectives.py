@@ -1,16 +1,17 @@
 """all_reduce, all_gather and broadcast."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._core.registry import COLLECTIVES, implements
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed._messages import INPUT_ERRORS, Group, Part, Transfer, agree, exchange
 from sparse_dispatch.distributed._rows import Form, Rows, assign, tensor_of
 from sparse_dispatch.distributed._sums import Term, start_sums
@@ -58,6 +59,7 @@ def _finished(transfer: Transfer[list[Tensor]], async_op: bool) -> Work:
     return None
 
 
+@implements("all_reduce", table=COLLECTIVES)
 @never_compiled
 def all_reduce(
     tensor: Tensor,
@@ -104,6 +106,7 @@ def _unpacked(message: Sequence[Tensor], form: Form) -> Tensor:
     return tensor_of(Rows(*message), form) if form.format else message[0].to(form.dtype)
 
 
+@implements("all_gather", table=COLLECTIVES)
 @never_compiled
 def all_gather(
     tensor_list: list[Any],
@@ -155,6 +158,7 @@ def _check_outputs(outputs: Sequence[Tensor | None], form: Form, ranks: int) -> 
             raise OperandError(f"all_gather: the list has a tensor with {other}, but the input has {form}")
 
 
+@implements("broadcast", table=COLLECTIVES)
 @never_compiled
 def broadcast(
     tensor: Tensor,
@@ -191,13 +195,3 @@ def _source(group: Group, src: int | None, group_src: int | None) -> int:
     if source is None or not 0 <= source < group.size():
         raise OperandError(f"broadcast: there is no rank {source} in a group of {group.size()}")
     return source
-
-
-def by_name(name: str) -> Callable[..., Work]:
-    """What a function of `torch.distributed` does on a SparseTensor."""
-    for collective in (all_reduce, all_gather, broadcast):
-        if collective.__name__ == name:
-            return collective
-    raise NotImplementedError(
-        f"torch.distributed.{name} does not take a sparse tensor; use all_reduce, all_gather or broadcast"
-    )

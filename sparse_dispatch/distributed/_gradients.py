@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch import _stock_optimizers
-from sparse_dispatch._layout import Format, is_sparse
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.layout import Format, is_sparse
+from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed._messages import Group
 from sparse_dispatch.distributed._rows import Form, shared_form, tensor_of
 from sparse_dispatch.distributed._sums import Term, start_sums
@@ -53,7 +52,6 @@ def no_gradient(p: Tensor) -> SparseTensor:
 def set_gradient(p: Tensor, gradient: Tensor | None) -> None:
     """As the kind of tensor that backward gives this parameter."""
     if isinstance(gradient, SparseTensor):
-        _stock_optimizers.install()  # this rank may never have looked anything up
         if not is_sparse(p):
             # Autograd adds the next gradient to it, and wants the table's strides.
             contents, gradient = (

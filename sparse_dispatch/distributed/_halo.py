@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_dispatch._native import wrap_tensor
+from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch.distributed._messages import Group, agree
 from sparse_dispatch.lowering.dtypes import index_dtype
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import tracks_gradient, values_of
-from sparse_dispatch._entries import take_rows
-from sparse_dispatch._layout import CSR, is_sparse
-from sparse_dispatch._native import wrap_tensor
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import tracks_gradient, values_of
+from sparse_dispatch._core.entries import take_rows
+from sparse_dispatch._core.layout import CSR, is_sparse
+from sparse_dispatch._core.native import wrap_tensor
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed import _halo, _shards
 from sparse_dispatch.distributed._messages import INPUT_ERRORS, agree, require_agreement
 from sparse_dispatch.distributed._torch_internals import outside_graphs

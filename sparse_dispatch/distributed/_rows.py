@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch._autograd import from_values
-from sparse_dispatch._entries import in_format, zero_ids
-from sparse_dispatch._layout import COO, NAMES, WITHOUT_BLOCKS, Format
-from sparse_dispatch._listing import with_sparse_dims
-from sparse_dispatch._native import unwrap_tensor
-from sparse_dispatch._pattern import Block, Pattern, ravel, unravel
-from sparse_dispatch._table_gradient import concatenated, pending_of, summed
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.autograd import from_values
+from sparse_dispatch._core.entries import in_format, zero_ids
+from sparse_dispatch._core.layout import COO, NAMES, WITHOUT_BLOCKS, Format
+from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.native import unwrap_tensor
+from sparse_dispatch._core.pattern import Block, Pattern, ravel, unravel
+from sparse_dispatch._core.table_gradient import concatenated, pending_of, summed
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed._messages import Part
 from sparse_dispatch.lowering.dtypes import index_dtype, name_of
 from sparse_dispatch.lowering.primitives.sum_terms import sum_terms

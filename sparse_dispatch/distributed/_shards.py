@@ -4,20 +4,15 @@ A shard is a plain parameter, so that lookups and optimizers run on it as on any
 only in state dicts, where `torch.distributed.checkpoint` must know its place; so does its optimizer state.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import wrap_tensor
+from sparse_dispatch._core.activation import first_shard
 from sparse_dispatch.distributed._messages import Group
-from sparse_dispatch.distributed._torch_internals import intercept
 from sparse_dispatch.lowering.errors import OperandError
 
 
@@ -71,69 +66,14 @@ class Sharding(NamedTuple):
         return whole[rows.start : rows.stop].clone()  # a view would keep the whole alive
 
 
-_shards: Any = WeakIdKeyDictionary()  # the sharding of each parameter that has one
+SHARDINGS: Any = WeakIdKeyDictionary()  # of each parameter that has one
 
 
 def sharding_of(p: Tensor) -> Sharding | None:
-    sharding: Sharding | None = _shards.get(p)
+    sharding: Sharding | None = SHARDINGS.get(p)
     return sharding
 
 
 def mark(p: Tensor, sharding: Sharding) -> None:
-    _install()
-    _shards[p] = sharding
-
-
-def _converted(optimizer: Any, saved: Any, convert: Callable[[Sharding, str, Tensor], Tensor]) -> Any:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if not any(map(sharding_of, parameters)):
-        return saved
-    keys, states = [key for group in saved["param_groups"] for key in group["params"]], dict(saved["state"])
-    for key, p in zip(keys, parameters, strict=False):
-        if (sharding := sharding_of(p)) and key in states:
-            states[key] = {
-                name: convert(sharding, name, x) if isinstance(x, Tensor) and x.dim() else x
-                for name, x in states[key].items()
-            }
-    return {**saved, "state": states}
-
-
-def _save_optimizer(stock: Any, optimizer: Any) -> Any:
-    def whole(sharding: Sharding, name: str, x: Tensor) -> Tensor:
-        if len(x) != len(sharding.own_rows):
-            raise NotImplementedError(
-                f"state_dict: the state {name!r} of a sharded table is not kept by rows"
-            )
-        return sharding.whole(wrap_tensor(x).to_dense() if is_sparse(x) else x)  # stock SGD's momentum
-
-    return _converted(optimizer, stock(optimizer), whole)
-
-
-def _load_optimizer(stock: Any, optimizer: Any, state_dict: Any) -> Any:
-    def shard(sharding: Sharding, name: str, x: Tensor) -> Tensor:
-        return sharding.shard(f"load_state_dict: the state {name!r}", x)
-
-    return stock(optimizer, _converted(optimizer, state_dict, shard))
-
-
-def _total_norm(
-    stock: Any, tensors: Tensor | Iterable[Tensor], norm_type: float = 2.0, *args: Any, **kwargs: Any
-) -> Any:
-    """A shard counts with the norm of its whole table, or each rank would clip by another factor."""
-    shardings = {id(x): sharding for p, sharding in _shards.items() for x in (p, p.grad)}
-    tensors, order = [tensors] if isinstance(tensors, Tensor) else list(tensors), float(norm_type)
-
-    def norms_of_shards(x: Tensor, group: Group) -> Tensor:
-        norms = torch.zeros(group.size(), dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
-        if x.numel():
-            norms[group.rank()] = torch.linalg.vector_norm(wrap_tensor(x.detach()), order, dtype=norms.dtype)
-        dist.all_reduce(norms, group=group)
-        return norms
-
-    tensors = [norms_of_shards(x, shardings[id(x)].group) if id(x) in shardings else x for x in tensors]
-    return stock(tensors, norm_type, *args, **kwargs)
-
-
-@functools.cache
-def _install() -> None:
-    intercept(save_optimizer=_save_optimizer, load_optimizer=_load_optimizer, total_norm=_total_norm)
+    first_shard()
+    SHARDINGS[p] = sharding

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_dispatch._entries import to_dense
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.entries import to_dense
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed import _overlap, _traffic
 from sparse_dispatch.distributed._messages import Group, Part, Transfer, agree, exchange, swap_numbers
 from sparse_dispatch.distributed._rows import Form, Rows, merged, rows_of, tensor_of

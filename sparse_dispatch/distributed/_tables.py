@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sparse_dispatch._embeddings import functional
-from sparse_dispatch.distributed import _engines, _halo, _shards
+from sparse_dispatch.distributed import _halo, _shards
 from sparse_dispatch.distributed._messages import INPUT_ERRORS, require_agreement
 from sparse_dispatch.distributed._torch_internals import outside_graphs
 from sparse_dispatch.lowering.dtypes import INDICES, name_of
@@ -116,7 +116,6 @@ class _ShardedTable(nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}, local_rows={self.local_rows}"
 
     def _mark(self) -> None:
-        _engines.install()
         _shards.mark(self.weight, self._sharding)
 
     # Each of the next three may leave another parameter in `weight`.

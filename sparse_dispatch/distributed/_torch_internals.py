@@ -1,4 +1,4 @@
-"""Every private torch API that this package uses. Most belong to DistributedDataParallel."""
+"""The private torch APIs of distributed training. Most belong to DistributedDataParallel."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -6,26 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import distributed as ddp_module
 
 from sparse_dispatch.lowering.torch_internals import never_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DDP = nn.parallel.DistributedDataParallel
-_POINTS: dict[str, list[tuple[Any, str]]] = {
-    "choose_parameters": [(_DDP, "_build_params_for_reducer")],
-    "name_parameters": [(_DDP, "_build_debug_param_to_name_mapping")],
-    "copy_module": [(ddp_module, "_sync_module_states")],
-    "copy_buffers": [(_DDP, "_distributed_broadcast_coalesced")],
-    "before_forward": [(_DDP, "_pre_forward")],
-    "after_forward": [(_DDP, "_post_forward")],
-    "shadow_step": [(ddp_module._DDPJoinHook, "main_hook")],
-    "total_norm": [(nn.utils.clip_grad, "_get_total_norm"), (nn.utils, "get_total_norm")],
-    "save_optimizer": [(torch.optim.Optimizer, "state_dict")],
-    "load_optimizer": [(torch.optim.Optimizer, "load_state_dict")],
-}
 # Where the backward of a lookup with a sparse gradient meets its table, in eager and in compiled code.
 _LOOKUP_NODES = ("_LookupBackward", "_TokenBackward")
 
@@ -35,26 +22,22 @@ def outside_graphs(function: F) -> F:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
-def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """The replacement gets the stock function, and then its arguments. It is never compiled."""
-    stock, untraced = getattr(owner, name), outside_graphs(replacement)
+def untraced(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Ours gets the stock function, and then its arguments. It is never compiled."""
+    disabled = outside_graphs(ours)
 
     @functools.wraps(stock)
     @never_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return replacement(stock, *args, **kwargs)
-        if owner is _DDP and args[0]._use_python_reducer:  # the one DDP that Dynamo traces with no break
+            return ours(stock, *args, **kwargs)
+        if args and getattr(
+            args[0], "_use_python_reducer", False
+        ):  # the one DDP that is traced with no break
             return stock(*args, **kwargs)
-        return untraced(stock, *args, **kwargs)
+        return disabled(stock, *args, **kwargs)
 
-    setattr(owner, name, call)
-
-
-def intercept(**replacements: Callable[..., Any]) -> None:
-    for point, replacement in replacements.items():
-        for owner, name in _POINTS[point]:
-            replace(owner, name, replacement)
+    return call
 
 
 def has_views(x: Tensor) -> bool:

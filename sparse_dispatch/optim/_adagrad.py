@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch.lowering.updates import row_mean
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch.lowering.ir.updates import row_mean
 from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
 
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparse_dispatch import _sparse_parameters
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._native import wrap_tensor
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.native import wrap_tensor
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir.updates import Rule, Update
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.memory import filled
 from sparse_dispatch.lowering.primitives.update_rows import update_rows
 from sparse_dispatch.lowering.torch_internals import never_compiled
-from sparse_dispatch.lowering.updates import Rule, Update
+from sparse_dispatch.optim import _sparse_parameters
 from sparse_dispatch.optim._targets import Target
 
 Group = dict[str, Any]

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch import _sparse_parameters
-from sparse_dispatch._entries import zero_ids
-from sparse_dispatch._layout import COO, is_sparse
-from sparse_dispatch._native import unwrap_tensor, wrap_tensor
-from sparse_dispatch._pattern import ravel
-from sparse_dispatch._table_gradient import concatenated, pending_of
-from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.lowering.updates import Terms
+from sparse_dispatch._core.entries import zero_ids
+from sparse_dispatch._core.layout import COO, is_sparse
+from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._core.pattern import ravel
+from sparse_dispatch._core.table_gradient import concatenated, pending_of
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch.lowering.ir.updates import Terms
+from sparse_dispatch.optim import _sparse_parameters
 
 
 def _as_real(x: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def lowered_graphs(monkeypatch, model, inputs):
         aot_autograd(**compilers, decompositions=select_decomp_table())(module, inputs)
         return stop
 
-    monkeypatch.setattr("sparse_dispatch._backend.dynamo.inductor.compile_with_passes", lower)
+    monkeypatch.setattr("sparse_dispatch._backend.inductor.compile_with_passes", lower)
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True), pytest.raises(Lowered):
         sd.compile(model.to(META), fullgraph=True)(*(sd.wrap(x).to(META) for x in inputs))
     return graphs
@@ -77,7 +77,7 @@ def run_on_fake_cuda(graph):
     ("kind", "draw", "left_out"),
     [(GCN, gcn_inputs, []), (GAT, gat_inputs, []), (Tables, table_inputs, ["deposit_gradient"] * 2)],
 )
-def test_all_but_the_taps_stays_on_the_device(fresh_compiler, monkeypatch, kind, draw, left_out):
+def test_all_but_the_tokens_stays_on_the_device(fresh_compiler, monkeypatch, kind, draw, left_out):
     forward, backward = lowered_graphs(monkeypatch, kind(), draw("cpu"))
     with FakeTensorMode():
         assert (run_on_fake_cuda(forward), run_on_fake_cuda(backward)) == ([], left_out)

@@ -50,11 +50,7 @@ def test_a_users_own_pass_still_runs():
     assert len(seen) == 1
 
 
-def test_hooks_that_do_not_fit_say_so(monkeypatch):
-    monkeypatch.setitem(hooks._HOOK_POINTS, "VariableBuilder.renamed", ["self"])
-    with pytest.warns(UserWarning, match="VariableBuilder.renamed has changed"):
-        assert not hooks.install(object())
-
+def test_without_the_hooks_sparse_work_runs_eagerly(monkeypatch):
     monkeypatch.setattr(_backend, "hooks_fit", False)
     monkeypatch.setattr(hooks, "_compiles_with", lambda tx, backend: False)
     a, x = sparse(4, 5, kind="csr", dtype=torch.bfloat16), torch.randn(5, 2).bfloat16()

@@ -11,8 +11,8 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 import sparse_dispatch as sd
+from sparse_dispatch._explain import calibration
 from sparse_dispatch._explain.text import as_text
-from sparse_dispatch.lowering.cost import calibration
 from support import sparse
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

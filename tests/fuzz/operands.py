@@ -5,7 +5,7 @@ import math
 import torch
 
 import sparse_dispatch as sd
-from sparse_dispatch._native import compressed_arrays
+from sparse_dispatch._core.native import compressed_arrays
 from support import COO, FLOATS, LAYOUTS, in_layout
 
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 6, 6)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build, instruction_set
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, declarations
 from sparse_dispatch.lowering.kernels.cpu.panels import (

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.edge_program import ENTRY, EdgeProgram
-from sparse_dispatch.lowering.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.edge_program import ENTRY, EdgeProgram
+from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, dtype_of
 from sparse_dispatch.lowering.kernels.cpu.edge_source import Source

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from sparse_dispatch.lowering.edge_program import COMBINED_BY, IDENTITY_OF
-from sparse_dispatch.lowering.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.edge_program import COMBINED_BY, IDENTITY_OF
+from sparse_dispatch.lowering.ir.epilogue import Epilogue
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, declarations
 from sparse_dispatch.lowering.kernels.cpu.edge_values import Values

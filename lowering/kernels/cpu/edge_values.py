@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from sparse_dispatch.lowering.edge_program import AXES, ENTRY, ROW, SUM_WIDTH, WHOLE, EdgeProgram
-from sparse_dispatch.lowering.epilogue import Argument
+from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY, ROW, SUM_WIDTH, WHOLE, EdgeProgram
+from sparse_dispatch.lowering.ir.epilogue import Argument
 from sparse_dispatch.lowering.kernels.build import instruction_set
 from sparse_dispatch.lowering.kernels.cpu.config import MOST_VECTORS, lanes_for, tile_for
 from sparse_dispatch.lowering.kernels.cpu.epilogue import expression

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from sparse_dispatch.lowering.epilogue import Argument, Epilogue
+from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue
+from sparse_dispatch.lowering.ir.updates import needs_whole_rows
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES
-from sparse_dispatch.lowering.updates import needs_whole_rows
 
 
 class Operand(NamedTuple):

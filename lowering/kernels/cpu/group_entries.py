@@ -43,7 +43,7 @@ def group_entries(
     ids, count = coordinates[0], coordinates[0].numel()
     bits, entry_bits = [max(size - 1, 0).bit_length() for size in sizes], count.bit_length()
     sorted_bits = bits[-1] if last_is_sorted else 0
-    shared = bits[0] if compressed_as else sum(bits) - sorted_bits  # no two buckets may count one line
+    shared = bits[0] if compressed_as else sum(bits) - sorted_bits  # no two buckets may count one row
     bucket_bits = min(max(entry_bits - _BITS_IN_A_BUCKET, 0), _MOST_BUCKET_BITS, shared)
     low_bits = sum(bits) - bucket_bits
     if sum(bits) > 63 or low_bits + entry_bits > 64 or not 0 < count < 2**31:

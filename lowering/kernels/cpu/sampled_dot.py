@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import MOST_VECTORS, address_of, declarations, lanes_for
 from sparse_dispatch.lowering.kernels.memory import note_gather

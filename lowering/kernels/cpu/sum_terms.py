@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir.updates import Terms
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import declarations, dtype_of, tile_for
 from sparse_dispatch.lowering.kernels.cpu.terms import can_be_sorted, terms_config, terms_fields
-from sparse_dispatch.lowering.updates import Terms
 
 
 @functools.cache

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.ir.updates import Terms
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, TASKS_PER_THREAD, address_of, declarations
 from sparse_dispatch.lowering.kernels.indices import DIGIT_BITS
-from sparse_dispatch.lowering.updates import Terms
 
 
 def terms_config(weight: torch.dtype | None, x: torch.dtype, acc: torch.dtype, tile: tuple[int, int]) -> str:

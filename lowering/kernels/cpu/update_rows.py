@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from sparse_dispatch.lowering.errors import IndexRangeError
+from sparse_dispatch.lowering.ir.updates import Rule, Update, program_of
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import declarations, dtype_of, tile_for
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, rule_struct
 from sparse_dispatch.lowering.kernels.cpu.terms import can_be_sorted, terms_config, terms_fields
 from sparse_dispatch.lowering.kernels.reference import update_rows as reference
-from sparse_dispatch.lowering.updates import Rule, Update, program_of
 
 
 @functools.cache

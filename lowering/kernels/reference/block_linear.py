@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.reference.chunks import chunks
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.edge_program import AXES, ENTRY, SUM_WIDTH, WHOLE, EdgeProgram
-from sparse_dispatch.lowering.epilogue import OPERATIONS, Argument, Epilogue
+from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY, SUM_WIDTH, WHOLE, EdgeProgram
+from sparse_dispatch.lowering.ir.epilogue import OPERATIONS, Argument, Epilogue
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.reference.chunks import chunks
 
 _EXTREMES = {"max": "amax", "peak": "amax", "min": "amin"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.reference.chunks import chunks
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis, offsets_of
-from sparse_dispatch.lowering.kernels.reference.take_lines import spell_out
+from sparse_dispatch.lowering.kernels.axis import Axis, offsets_of
+from sparse_dispatch.lowering.kernels.reference.take_segments import spell_out
 
 
 class Factor(NamedTuple):

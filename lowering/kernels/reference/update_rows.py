@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis, ids_or_error
-from sparse_dispatch.lowering.epilogue import IDENTITY
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY
+from sparse_dispatch.lowering.ir.updates import Rule, Update
+from sparse_dispatch.lowering.kernels.axis import Axis, ids_or_error
 from sparse_dispatch.lowering.kernels.reference.segment_reduce import segment_reduce
-from sparse_dispatch.lowering.updates import Rule, Update
 
 
 def check_terms(update: Update) -> None:

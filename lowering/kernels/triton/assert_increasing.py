@@ -12,10 +12,10 @@ from sparse_dispatch.lowering.kernels.triton.search import POSITIONS, last_not_a
 from sparse_dispatch.lowering.torch_internals import assert_in_graph
 
 
-@triton.jit(do_not_specialize=["lines", "nnz"])
+@triton.jit(do_not_specialize=["rows", "nnz"])
 def check_order_kernel(
     offsets: tl.tensor,
-    lines: tl.tensor,
+    rows: tl.tensor,
     minor_first: tl.tuple,
     nnz: tl.tensor,
     valid: tl.tensor,
@@ -31,7 +31,7 @@ def check_order_kernel(
         )
         rises = (here > before) | ((here == before) & rises)
     if offsets is not None:
-        rises |= tl.load(offsets + last_not_above(offsets, lines, k)) == k
+        rises |= tl.load(offsets + last_not_above(offsets, rows, k)) == k
     if tl.max((live & ~rises).to(tl.int32)) != 0:
         tl.store(valid, 0)
 

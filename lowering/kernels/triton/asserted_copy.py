@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dispatch.lowering.ir.updates import SKIPPED
 from sparse_dispatch.lowering.kernels.triton.launch import launch
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS, positions
 from sparse_dispatch.lowering.torch_internals import assert_in_graph
-from sparse_dispatch.lowering.updates import SKIPPED
 
 _SKIPPED = tl.constexpr(SKIPPED)
 

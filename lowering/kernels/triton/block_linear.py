@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.triton.block_tiles import (
     LEAST_TILE,
     add_product,
@@ -17,7 +18,6 @@ from sparse_dispatch.lowering.kernels.triton.block_tiles import (
     suits_dot,
 )
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
-from sparse_dispatch.lowering.primitives.matrix import as_rows
 
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_OUTPUTS, _UNROLL = 512, 64, 64, 2
 
@@ -52,7 +52,7 @@ def block_linear_kernel(
     output: tl.tensor,
     output_strides: tl.tuple,
     samples: tl.tensor,
-    lines: tl.tensor,
+    block_rows: tl.tensor,
     HEIGHT: tl.constexpr,
     BREADTH: tl.constexpr,
     DOWN: tl.constexpr,
@@ -64,16 +64,16 @@ def block_linear_kernel(
     BANDS: tl.constexpr = (HEIGHT + DOWN - 1) // DOWN
     STEPS: tl.constexpr = (BREADTH + ACROSS - 1) // ACROSS
     program = tl.program_id(0).to(tl.int64)
-    line = program // BANDS % lines
+    block_row = program // BANDS % block_rows
     i = program % BANDS * DOWN + tl.arange(0, DOWN)[None, :]
-    sample = program // BANDS // lines * SAMPLES + tl.arange(0, SAMPLES)[:, None]
-    begin = tl.load(offsets + line).to(tl.int64)
+    sample = program // BANDS // block_rows * SAMPLES + tl.arange(0, SAMPLES)[:, None]
+    begin = tl.load(offsets + block_row).to(tl.int64)
     acc = tl.zeros((SAMPLES, DOWN), tl.float32)
     j = tl.arange(0, ACROSS)
     # Each step moves these by a scalar, which saves registers.
     inputs = x + sample * x_strides[0] + j[None, :].to(tl.int64) * x_strides[1]
     weights = blocks + i * block_strides[1] + j[:, None].to(tl.int64) * block_strides[2]
-    for step in range((tl.load(offsets + line + 1) - begin) * STEPS):
+    for step in range((tl.load(offsets + block_row + 1) - begin) * STEPS):
         k, first = begin + step // STEPS, step % STEPS * ACROSS
         feature = tl.load(index + k).to(tl.int64) * BREADTH + first
         block = k if order is None else tl.load(order + k).to(tl.int64)
@@ -82,7 +82,7 @@ def block_linear_kernel(
         shift = block * block_strides[0] + first * block_strides[2]
         right = tl.load(weights + shift, (i < HEIGHT) & inside[:, None], other=0)
         acc = add_product(acc, left, right, OPERAND, PRECISION)
-    _finish(acc, sample, line * HEIGHT + i, samples, i < HEIGHT, bias, output, output_strides)
+    _finish(acc, sample, block_row * HEIGHT + i, samples, i < HEIGHT, bias, output, output_strides)
 
 
 @triton.jit

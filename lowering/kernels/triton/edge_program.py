@@ -8,9 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.edge_program import EdgeProgram
-from sparse_dispatch.lowering.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.edge_program import EdgeProgram
+from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.edge_source import PARAMETERS, Source
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function, jit_from_source

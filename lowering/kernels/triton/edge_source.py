@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import triton
 
-from sparse_dispatch.lowering.edge_program import (
+from sparse_dispatch.lowering.ir.edge_program import (
     AXES,
     COMBINED_BY,
     ENTRY,
@@ -18,7 +18,7 @@ from sparse_dispatch.lowering.edge_program import (
     WHOLE,
     EdgeProgram,
 )
-from sparse_dispatch.lowering.epilogue import Argument
+from sparse_dispatch.lowering.ir.epilogue import Argument
 from sparse_dispatch.lowering.kernels.triton.pointwise import EXPRESSIONS
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 256, 128, 64

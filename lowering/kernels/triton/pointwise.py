@@ -8,7 +8,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sparse_dispatch.lowering.epilogue import Argument, Epilogue
+from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue
 
 
 @triton.jit

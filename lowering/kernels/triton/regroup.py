@@ -126,10 +126,10 @@ def compress_ids_kernel(
     POSITIONS: tl.constexpr,
 ) -> None:
     if tl.load(found) == 0:
-        line = positions(POSITIONS)
-        last = last_not_above(ids, nnz, line - 1)
-        before = tl.where(tl.load(ids + last) < line, last + 1, 0)
-        tl.store(offsets + line, before.to(offsets.dtype.element_ty), line <= size)
+        row = positions(POSITIONS)
+        last = last_not_above(ids, nnz, row - 1)
+        before = tl.where(tl.load(ids + last) < row, last + 1, 0)
+        tl.store(offsets + row, before.to(offsets.dtype.element_ty), row <= size)
 
 
 def _sort_unless(found: Tensor, ids: Tensor, size: int, offsets: Tensor, order: Tensor) -> None:

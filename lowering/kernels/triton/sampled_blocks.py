@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.triton.block_tiles import add_product, dot_constants, suits_dot
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
-from sparse_dispatch.lowering.primitives.matrix import as_rows
 
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_ENTRIES = 1024, 64, 128
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ENTRIES = 1024, 64, 256

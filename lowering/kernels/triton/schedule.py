@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
 from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.launch import launch
 from sparse_dispatch.lowering.kernels.triton.search import last_not_above, positions
 
@@ -22,7 +22,7 @@ _NEIGHBOURS, _COMPARED_AT_ONCE = 256, 16
 
 
 class Schedule(NamedTuple):
-    """Each line of either is: the output row, its entries' begin and end, its pieces' begin and end."""
+    """Each record of either is: the output row, its entries' begin and end, its pieces' begin and end."""
 
     pieces: Tensor
     rows: Tensor
@@ -45,9 +45,9 @@ def _priority(
 
 
 @triton.jit
-def _store_lines(table: tl.tensor, line: tl.tensor, numbers: tl.tuple, live: tl.tensor) -> None:
+def _store_records(table: tl.tensor, record: tl.tensor, numbers: tl.tuple, live: tl.tensor) -> None:
     for i in tl.static_range(5):
-        tl.store(table + line * 5 + i, numbers[i].to(table.dtype.element_ty), live)
+        tl.store(table + record * 5 + i, numbers[i].to(table.dtype.element_ty), live)
 
 
 @triton.jit(do_not_specialize=["size", "piece_count"])
@@ -74,8 +74,8 @@ def schedule_kernel(
             other += AT_ONCE
         begin, length = _extent(offsets, number, size)
         first, count = begin // PIECE, length // PIECE
-        line = (number, begin + count * PIECE, begin + length, first, first + count)
-        _store_lines(rows, start + rank, line, number < size)
+        record = (number, begin + count * PIECE, begin + length, first, first + count)
+        _store_records(rows, start + rank, record, number < size)
     if start < piece_count:
         # A piece with this number, if there is one, holds this entry.
         row_begin, row_length = _extent(
@@ -84,7 +84,7 @@ def schedule_kernel(
         is_used = number < row_begin // PIECE + row_length // PIECE
         at = number * PIECE + tl.where(is_used, row_begin % PIECE, 0)
         piece = (number, at, tl.where(is_used, at + PIECE, at), number, number)
-        _store_lines(pieces, number, piece, number < piece_count)
+        _store_records(pieces, number, piece, number < piece_count)
 
 
 def _schedule(row: Axis) -> Schedule:

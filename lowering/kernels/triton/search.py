@@ -1,4 +1,4 @@
-"""Binary search, with which a program finds the lines of an equal share of the entries."""
+"""Binary search, with which a program finds the rows of an equal share of the entries."""
 
 import triton
 import triton.language as tl

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.axis import Axis
-from sparse_dispatch.lowering.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
 from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function
 from sparse_dispatch.lowering.kernels.triton.schedule import schedule_of

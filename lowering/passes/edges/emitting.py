@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -15,6 +14,7 @@ from sparse_dispatch.lowering.passes.edges.expressions import Kernel, Result, ax
 from sparse_dispatch.lowering.passes.edges.forms import Index, Size, shape_of, value_of
 from sparse_dispatch.lowering.passes.pointwise import CAST
 from sparse_dispatch.lowering.primitives import edge_program
+from sparse_dispatch.lowering.torch_internals import sort_topologically
 
 aten = torch.ops.aten
 
@@ -120,5 +120,5 @@ def emit(graph: Graph, kernels: Sequence[Kernel]) -> None:
         call.args = map_arg(call.args, lambda x: emitter.unrounded.get(x, x))
     for old, new in emitter.replacements.items():
         old.replace_all_uses_with(new)
-    stable_topological_sort(graph)
+    sort_topologically(graph)
     graph.eliminate_dead_code()

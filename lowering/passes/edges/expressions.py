@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from sparse_dispatch.lowering.edge_program import AXES, SUM_WIDTH, WHOLE, Read, text_of
-from sparse_dispatch.lowering.epilogue import Step
+from sparse_dispatch.lowering.ir.edge_program import AXES, SUM_WIDTH, WHOLE, Read, text_of
+from sparse_dispatch.lowering.ir.epilogue import Step
 from sparse_dispatch.lowering.passes.edges.forms import Index, Size
 
 Place = Index | str  # or ENTRY, or WHOLE

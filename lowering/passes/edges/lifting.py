@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.dtypes import HALF, name_of
-from sparse_dispatch.lowering.edge_program import ENTRY, SUM_WIDTH, WHOLE
+from sparse_dispatch.lowering.ir.edge_program import ENTRY, SUM_WIDTH, WHOLE
 from sparse_dispatch.lowering.passes.edges import forms
 from sparse_dispatch.lowering.passes.edges.expressions import (
     Expressions,

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.cost import choices
-from sparse_dispatch.lowering.edge_program import AXES
+from sparse_dispatch.lowering.ir.edge_program import AXES
 from sparse_dispatch.lowering.passes.edges import forms, results
 from sparse_dispatch.lowering.passes.edges.expressions import (
     Kernel,

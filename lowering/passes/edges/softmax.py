@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from sparse_dispatch.lowering.edge_program import ENTRY, SUM_WIDTH, WHOLE
+from sparse_dispatch.lowering.ir.edge_program import ENTRY, SUM_WIDTH, WHOLE
 from sparse_dispatch.lowering.passes.edges.expressions import (
     Expression,
     Expressions,

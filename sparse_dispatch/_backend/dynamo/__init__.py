@@ -1,1 +1,1 @@
-"""Every use of the private APIs of Dynamo and Inductor."""
+"""The backend's use of Dynamo's private APIs."""

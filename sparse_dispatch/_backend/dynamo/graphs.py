@@ -10,9 +10,9 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
+from sparse_dispatch._core.fallback import Fallback
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS
-from sparse_dispatch._fallback import Fallback
-from sparse_dispatch._tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argument
 
 _MAKERS = (sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())

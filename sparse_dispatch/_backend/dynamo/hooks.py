@@ -1,44 +1,23 @@
 """The hooks through which Dynamo accepts sparse tensors. They do nothing while another backend compiles."""
 
 import functools
-import inspect
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables import builder
 from torch._dynamo.variables.tensor import TensorVariable
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
 from sparse_dispatch._backend.dynamo import graphs, inputs, variables
+from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
 from sparse_dispatch._embeddings.table import Table
-from sparse_dispatch._layout import is_sparse
-from sparse_dispatch._tensor import SparseTensor
-from sparse_dispatch.distributed._usage import counted
+from sparse_dispatch._patches.manifest import DYNAMO
+from sparse_dispatch._patches.patching import Edit, calling, patch, wrapping
+from sparse_dispatch._patches.usage import counted
 from sparse_dispatch.lowering.torch_internals import is_traced
-
-# What is replaced, and the parameters that it must start with.
-_HOOK_POINTS = {
-    "VariableBuilder._wrap": ["self", "value"],
-    "VariableBuilder.wrap_symint": ["self", "value", "dynamism"],
-    "get_fake_value": ["node", "tx"],
-    "infer_subclass_type": ["value"],
-    "construct_tensor_variable": ["target_cls", "tx", "proxy", "example_value", "subclass_type", "options"],
-}
-
-
-def _misfit() -> str | None:
-    for path, expected in _HOOK_POINTS.items():
-        target: Any = builder
-        for name in path.split("."):
-            target = getattr(target, name, None)
-        if not callable(target) or list(inspect.signature(target).parameters)[: len(expected)] != expected:
-            return path
-    return None
 
 
 def _compilers(compiler: Any) -> Iterator[Any]:
@@ -84,29 +63,7 @@ def _can_be_cut(graph: Any) -> bool:
     )
 
 
-def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The replacement receives the original as its first argument."""
-
-    def install(replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        hook = functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
-        setattr(owner, name, hook)
-
-    return install
-
-
-def install(backend: object) -> bool:
-    """Returns whether the hooks fit this version of torch. If not, it changes nothing, and warns."""
-    if misfit := _misfit():
-        warnings.warn(
-            f"sparse_dispatch cannot trace sparse tensors on torch {torch.__version__}, where Dynamo's "
-            f"{misfit} has changed. Graphs will break around sparse work; use sparse_dispatch.compile and "
-            "wrap(model) to run that work on the eager kernels.",
-            stacklevel=2,
-        )
-        return False
-
-    @_replace(builder.VariableBuilder, "_wrap")
+def _edits(backend: object) -> Iterator[Edit]:
     def wrap(original: Any, self: Any, value: Any) -> Any:
         if type(value) is types.BuiltinFunctionType and value in CONSTRUCTORS:
             if _compiles_with(self.tx, backend):
@@ -119,26 +76,22 @@ def install(backend: object) -> bool:
             return inputs.input_variable(self, value)
         return original(self, value)
 
-    @_replace(builder, "infer_subclass_type")
     def infer_subclass_type(original: Any, value: Any) -> Any:
         return None if type(value) is Table else original(value)  # lookups are found in the graph instead
 
     # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
-    @_replace(builder, "get_fake_value")
     def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_sparse_lookup(node) and _compiles_with(tx, backend):
             variables.retarget(node, LOOKUPS[node.target])
         run = functools.partial(original, node, tx, *args, **kwargs)
         return variables.run_sparse_node(node, tx, run) if graphs.is_sparse_work(node) else run()
 
-    @_replace(builder, "construct_tensor_variable")
     def construct(original: Any, target_cls: Any, tx: Any, proxy: Any, example_value: Any, *rest: Any) -> Any:
         if isinstance(example_value, SparseTensor):
             return variables.result_variable(tx, proxy, example_value, options=rest[1])
         dense_cls = TensorVariable if target_cls is variables.SparseVariable else target_cls
         return original(dense_cls, tx, proxy, example_value, *rest)
 
-    @_replace(OutputGraph, "call_user_compiler")
     def compile_graph(original: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_ours(output, backend):
             return original(output, graph, *args, **kwargs)
@@ -158,9 +111,22 @@ def install(backend: object) -> bool:
 
         return method
 
+    yield from wrapping(
+        DYNAMO,
+        calling,
+        wrap=wrap,
+        infer_subclass_type=infer_subclass_type,
+        get_fake_value=get_fake_value,
+        construct_tensor_variable=construct,
+        call_user_compiler=compile_graph,
+    )
     for name in SPARSIFYING_METHODS:
         if table := getattr(TensorVariable, "tp_methods", None):  # from torch 2.14
-            table[name] = type(table["size"])(sparsifying(name))
+            yield table, name, type(table["size"])(sparsifying(name))
         else:
-            setattr(TensorVariable, f"method_{name}", sparsifying(name))
-    return True
+            yield TensorVariable, f"method_{name}", sparsifying(name)
+
+
+def install(backend: object) -> bool:
+    """Whether the hooks fit this version of torch."""
+    return patch(DYNAMO, lambda: _edits(backend))

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from sparse_dispatch._backend.dynamo.variables import SparseVariable, result_variable
 from sparse_dispatch._backend.parts import assemble_input
 from sparse_dispatch._backend.signature import Signature, is_coalesced
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.tensor import SparseTensor
 
 
 @dataclass

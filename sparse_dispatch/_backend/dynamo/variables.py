@@ -14,9 +14,9 @@ from torch._dynamo.variables.tensor import TensorVariable
 from torch.fx import Node
 
 from sparse_dispatch._backend.dynamo.graphs import is_native
-from sparse_dispatch._fallback import collect_traced_fallbacks
-from sparse_dispatch._layout import COO, CSR
-from sparse_dispatch._tensor import SparseTensor
+from sparse_dispatch._core.fallback import collect_traced_fallbacks
+from sparse_dispatch._core.layout import COO, CSR
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import leaves, with_torch_function
 
 

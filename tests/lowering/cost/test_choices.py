@@ -98,7 +98,7 @@ def test_either_order_treats_nan_alike(written, reordered, kind):
     ],
 )
 def test_the_backend_reorders(f, inputs, outputs, chosen, made, monkeypatch, fresh_compiler):
-    from sparse_dispatch._backend.dynamo import inductor
+    from sparse_dispatch._backend import inductor
 
     monkeypatch.setattr(
         inductor, "compile_with_passes", lambda *args: inductor.compile_without_kernels(*args[:2])

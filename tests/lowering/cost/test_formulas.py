@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.cost.formula import FORMULAS, Spec
+from sparse_dispatch.lowering.ir.updates import Terms, Update
 from sparse_dispatch.lowering.primitives import edge_program
 from sparse_dispatch.lowering.primitives.density import product_cost
 from sparse_dispatch.lowering.primitives.update_rows import update_cost
-from sparse_dispatch.lowering.updates import Terms, Update
 from sparse_dispatch.optim._adagrad import _by_element, _by_row
 from support import run_python, sparse
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from sparse_dispatch._check import compile_cuda
+from sparse_dispatch._selfcheck.report import compile_cuda
 from sparse_dispatch.lowering.kernels import cub
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from gpu_path import captured, never_waiting
-from sparse_dispatch.lowering.axis import axis_of
-from sparse_dispatch.lowering.hints import Hints
 from sparse_dispatch.lowering.kernels import groupings, streams
+from sparse_dispatch.lowering.kernels.axis import axis_of
+from sparse_dispatch.lowering.kernels.hints import Hints
 from sparse_dispatch.lowering.torch_internals import watching_operators
 
 

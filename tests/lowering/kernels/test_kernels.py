@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparse_dispatch.lowering import epilogue
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir import epilogue
+from sparse_dispatch.lowering.ir.updates import Terms, Update, row_mean
 from sparse_dispatch.lowering.kernels.select import REFERENCE
 from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.updates import Terms, Update, row_mean
 from support import close, every_float
 
 COLUMNS = 11

@@ -5,12 +5,12 @@ import scipy.sparse
 import torch
 
 import sparse_dispatch as sd
+from sparse_dispatch.lowering.ir.updates import Terms
 from sparse_dispatch.lowering.kernels.cpu import sparse_product as cpu
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.cpu.sum_terms import sum_terms
 from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.updates import Terms
 from support import close, every_float
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from sparse_dispatch.lowering import axis
+from sparse_dispatch.lowering.kernels import axis
 from support import agree, close, compiled, every_float
 
 NODES, EDGES = 9, 40

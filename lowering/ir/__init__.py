@@ -1,0 +1,1 @@
+"""The small programs from which kernels are generated."""

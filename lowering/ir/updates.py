@@ -1,0 +1,79 @@
+"""In-place updates of the rows of a table, as the kernels are told of them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue, Step
+
+# rule(g, *tables, *scalars) returns the new rows of each table. It is called on tensors by the reference and
+# on Symbols by the code generators, so it may use only what a Symbol has.
+Rule = Callable[..., tuple[Any, ...]]
+
+
+# On a GPU, the id of a term that does not count. Leaving such terms out would make a size depend on the data.
+SKIPPED = -(2**62)
+
+
+class Terms(NamedTuple):
+    """Row ids[k] has the term weights[k] * x[sources[k]], and its terms add. Indices are int64.
+
+    No `weights` stands for ones, and no `sources` for 0, 1, 2, ... With no `ids` either, x is dense.
+    """
+
+    ids: Tensor | None
+    sources: Tensor | None
+    weights: Tensor | None
+    x: Tensor
+
+    @property
+    def nnz(self) -> int:
+        return (self.x if self.ids is None else self.ids).size(0)
+
+
+class Update(NamedTuple):
+    """The first table is rows x width. A later one is alike, or has one number for each row and is 1-D."""
+
+    terms: Terms
+    tables: Sequence[Tensor]
+    scalars: Sequence[float]
+    seed: int | None = None  # given, a half-precision first table is rounded stochastically
+
+
+class Symbol:
+    """A row, or a scalar, in a rule that is being traced."""
+
+    def __init__(self, name: str, steps: list[Step]) -> None:
+        self.name, self._steps = name, steps
+
+    def _then(self, operation: str, *others: "Symbol") -> "Symbol":
+        arguments: tuple[Argument, ...] = (self.name, *(other.name for other in others))
+        self._steps.append(Step(operation, arguments))
+        return Symbol(f"t{len(self._steps) - 1}", self._steps)
+
+    __add__ = functools.partialmethod(_then, "add")
+    __sub__ = functools.partialmethod(_then, "sub")
+    __mul__ = functools.partialmethod(_then, "mul")
+    __truediv__ = functools.partialmethod(_then, "div")
+    maximum = functools.partialmethod(_then, "maximum")
+    sqrt = functools.partialmethod(_then, "sqrt")
+
+
+def row_mean(x: Any) -> Any:
+    return x._then("row_mean") if isinstance(x, Symbol) else torch.mean(x, 1, keepdim=True)
+
+
+@functools.cache
+def program_of(rule: Rule, tables: int, scalars: int) -> Epilogue:
+    """`acc` is g, x0, x1, ... are the tables, and s0, s1, ... the scalars."""
+    steps: list[Step] = []
+    names = ["acc", *(f"x{i}" for i in range(tables)), *(f"s{i}" for i in range(scalars))]
+    results = rule(*(Symbol(name, steps) for name in names))
+    return Epilogue(tuple(steps), tuple(result.name for result in results))
+
+
+def needs_whole_rows(program: Epilogue) -> bool:
+    return any(step.operation == "row_mean" for step in program.steps)

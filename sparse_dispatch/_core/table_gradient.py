@@ -1,0 +1,104 @@
+"""The sparse gradient of an embedding table, before anybody has looked at it.
+
+Note [Pending gradients]
+Backward returns a COO SparseTensor whose Contents hold only the terms of the gradient: ids, and rows of the
+output's gradient. An optimizer sums them inside its update. Reading the pattern or the values sums them
+instead, once, into a coalesced tensor. Terms are never written to, so tensors may share them, and they must
+be private copies: callers and Inductor both reuse their buffers.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch._core.autograd import tracks_gradient
+from sparse_dispatch._core.pattern import Pattern
+from sparse_dispatch._core.tensor import Contents, SparseTensor
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
+from sparse_dispatch.lowering.primitives.sum_terms import sum_terms
+from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper
+
+
+class PaddedTerms(Terms):
+    """Some of the ids may be SKIPPED."""
+
+
+def selected(terms: Terms, kept: Tensor) -> Terms:
+    where = kept.nonzero().flatten()
+    ids, sources, weights = (t if t is None else t[where] for t in terms[:3])
+    return Terms(ids, sources, weights, terms.x[where] if sources is None else terms.x)
+
+
+def concatenated(parts: Sequence[Terms], padded: bool = False) -> Terms:
+    """Skipped terms are dropped, for which the host waits, unless the result may be `padded`."""
+    if not padded:
+        parts = [selected(p, p.ids != SKIPPED) if isinstance(p, PaddedTerms) else p for p in parts]  # type: ignore[arg-type]
+    if len(parts) == 1:
+        return parts[0]
+    x, sources, weights = torch.cat([part.x for part in parts]), None, None
+    if any(part.sources is not None for part in parts):
+        starts = itertools.accumulate((len(part.x) for part in parts), initial=0)
+        lists = [torch.arange(p.nnz, device=x.device) if p.sources is None else p.sources for p in parts]
+        sources = torch.cat([ids + start for ids, start in zip(lists, starts, strict=False)])
+    if any(part.weights is not None for part in parts):
+        weights = torch.cat([x.new_ones(p.nnz) if p.weights is None else p.weights for p in parts])
+    return Terms(torch.cat([part.ids for part in parts]), sources, weights, x)  # type: ignore[misc]
+
+
+def summed(terms: Terms, rows: int, dtype: torch.dtype) -> tuple[Pattern, Tensor]:
+    """Coalesced, and differentiable."""
+    assert terms.ids is not None
+    distinct, values = sum_terms([terms.ids], [rows], *terms[1:], dtype)
+    return Pattern.coo(distinct, (rows,), True), values
+
+
+@dataclass(frozen=True)
+class Pending:
+    rows: int
+    dtype: torch.dtype
+    parts: tuple[Terms, ...]
+
+    def __call__(self) -> tuple[Pattern, Tensor]:
+        with torch.inference_mode(False):  # whoever looks first must not decide what kind of tensor it is
+            return summed(concatenated(self.parts), self.rows, self.dtype)
+
+    def emptied(self) -> "Pending":
+        x = self.parts[0].x
+        nothing = Terms(x.new_empty(0, dtype=torch.int64), None, None, x.new_empty((0, x.size(1))))
+        return Pending(self.rows, self.dtype, (nothing,))
+
+    def merged(self) -> "Pending":
+        """One term for each distinct row. It stays in float32, so that many small steps still add up."""
+        pattern, values = summed(concatenated(self.parts), self.rows, accumulation_dtype(self.dtype))
+        return Pending(self.rows, self.dtype, (Terms(pattern.indices[0], None, None, values),))
+
+
+def pending_of(x: object) -> Pending | None:
+    pending = x._contents.pending if isinstance(x, SparseTensor) else None
+    return pending if isinstance(pending, Pending) else None
+
+
+def are_alike_and_pending(a: Any, b: Any) -> bool:
+    if not (pending_of(a) and pending_of(b)) or tracks_gradient(a) or tracks_gradient(b):
+        return False
+    return bool((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device))
+
+
+def hold(a: Any, pending: Pending) -> Tensor:
+    """Overwrites `a`."""
+    a._contents.defer(pending)
+    count_as_written(a)
+    return a  # type: ignore[no-any-return]
+
+
+def tensor_of(pending: Pending) -> SparseTensor:
+    x = pending.parts[0].x
+    # With a table's strides, autograd takes it for the table's `.grad` without a copy.
+    a = make_wrapper(SparseTensor, (pending.rows, x.size(1)), pending.dtype, x.device, (x.size(1), 1))
+    a._contents = Contents.deferred(pending)
+    return a

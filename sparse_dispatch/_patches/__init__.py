@@ -1,0 +1,35 @@
+"""Reaches the parts of torch and DeepSpeed that never ask a tensor subclass; `manifest.py` lists them.
+
+Importing the package patches nothing, so that a program that does not use it never sees these.
+"""
+
+import functools
+
+import torch.distributed as dist
+
+from sparse_dispatch._core.activation import first_shard, first_use
+
+
+# Threads may get here together, which `patch` allows for.
+@functools.cache
+def _install() -> None:
+    from sparse_dispatch._patches import collate, flop_counter, func, masked, optimizers
+
+    for patched in (func, masked, optimizers, collate, flop_counter):
+        patched.install()
+    if dist.is_available():
+        from sparse_dispatch._patches import ddp, deepspeed
+
+        ddp.install()
+        deepspeed.install()
+
+
+def _install_for_shards() -> None:
+    from sparse_dispatch._patches import shards
+
+    _install()
+    shards.install()
+
+
+first_use.listeners.append(_install)
+first_shard.listeners.append(_install_for_shards)

@@ -1,0 +1,136 @@
+"""All that this package changes in torch and in DeepSpeed. docs/patches.md is generated from it.
+
+A target is "module:path(parameters)", with the parameters that the patch counts on it starting with.
+"""
+
+from typing import NamedTuple
+
+
+class Feature(NamedTuple):
+    """Its targets are patched all together, or not at all."""
+
+    name: str
+    when: str
+    otherwise: str  # what the user is left with if it does not fit
+    targets: tuple[str, ...]
+    reads: tuple[str, ...] = ()  # private names that it only calls
+    adds: tuple[str, ...] = ()  # new attributes and entries of tables
+
+
+_FIRST_USE = "the first wrap, compile or load"
+_TRANSFORMS = "torch._functorch.eager_transforms"
+_DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_BUILDER = "torch._dynamo.variables.builder"
+
+GRAD = Feature(
+    "torch.func.grad",
+    _FIRST_USE,
+    "It takes and returns dense tensors only; pass values().",
+    (f"{_TRANSFORMS}:grad_and_value_impl(func, argnums, has_aux, args, kwargs)",),
+)
+VJP = Feature(
+    "torch.func.vjp",
+    _FIRST_USE,
+    "It takes and returns dense tensors only; pass values().",
+    (f"{_TRANSFORMS}:_vjp_with_argnums(func, primals, argnums, has_aux)",),
+)
+VMAP = Feature(
+    "torch.func.vmap",
+    _FIRST_USE,
+    "It maps over and returns dense tensors only.",
+    ("torch._functorch.apis:vmap_impl(func, in_dims, out_dims, randomness, chunk_size, args)",),
+)
+MASKED = Feature(
+    "torch.masked",
+    _FIRST_USE,
+    "Its reductions need unwrap() or to_dense() first.",
+    tuple(f"torch.masked:{name}(input)" for name in ("sum", "mean", "prod", "amax", "amin")),
+)
+FLOP_COUNTER = Feature(
+    "FlopCounterMode",
+    f"{_FIRST_USE}, once it is imported",
+    "It leaves sparse work out; use explain().",
+    (),
+    reads=("torch.utils.flop_counter:FlopCounterMode",),
+    adds=("torch.utils.flop_counter:flop_registry",),
+)
+COLLATE = Feature(
+    "default_collate",
+    _FIRST_USE,
+    "Give the DataLoader a collate_fn that calls torch.stack.",
+    (),
+    adds=("torch.utils.data._utils.collate:default_collate_fn_map",),
+)
+DDP = Feature(
+    "DistributedDataParallel",
+    _FIRST_USE,
+    "It cannot take sparse gradients; reduce them with sparse_dispatch.distributed.all_reduce.",
+    (
+        f"{_DDP}._build_params_for_reducer(self)",
+        f"{_DDP}._build_debug_param_to_name_mapping(self, parameters)",
+        f"{_DDP}._distributed_broadcast_coalesced(self, tensors, buffer_size, authoritative_rank)",
+        f"{_DDP}._pre_forward(self)",
+        f"{_DDP}._post_forward(self, output)",
+        "torch.nn.parallel.distributed:_DDPJoinHook.main_hook(self)",
+        "torch.nn.parallel.distributed:_sync_module_states(module, process_group)",
+    ),
+    reads=(
+        f"{_DDP}._remove_autograd_hooks(self)",
+        f"{_DDP}._ddp_init_helper(self, parameters, expect_sparse_gradient, param_to_name_mapping)",
+        "torch.nn.parallel.distributed:_find_tensors",
+    ),
+)
+DEEPSPEED = Feature(
+    "DeepSpeed",
+    f"{_FIRST_USE}, once it is imported",
+    "It cannot take sparse gradients; use DistributedDataParallel.",
+    (
+        f"{_ENGINE}.forward(self)",
+        f"{_ENGINE}._configure_distributed_model(self, model)",
+        f"{_ENGINE}.buffered_allreduce_fallback(self, grads)",
+    ),
+)
+SHARDED_STATE = Feature(
+    "optimizer checkpoints of sharded tables",
+    "the first sharded table",
+    "An optimizer's state dict holds only its own rank's rows.",
+    (
+        "torch.optim:Optimizer.state_dict(self)",
+        "torch.optim:Optimizer.load_state_dict(self, state_dict)",
+    ),
+)
+SHARDED_NORMS = Feature(
+    "gradient clipping of sharded tables",
+    "the first sharded table",
+    "Each rank clips by the norm of its own rows.",
+    (
+        "torch.nn.utils.clip_grad:_get_total_norm(tensors, norm_type)",
+        "torch.nn.utils:get_total_norm(tensors, norm_type)",
+    ),
+)
+DYNAMO = Feature(
+    "tracing of sparse tensors",
+    "the first compile",
+    "Graphs break around sparse work; sparse_dispatch.compile and wrap(model) run it on the eager kernels.",
+    (
+        f"{_BUILDER}:VariableBuilder._wrap(self, value)",
+        f"{_BUILDER}:get_fake_value(node, tx)",
+        f"{_BUILDER}:infer_subclass_type(value)",
+        f"{_BUILDER}:construct_tensor_variable(target_cls, tx, proxy, example_value, subclass_type, options)",
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler(self, gm)",
+    ),
+    reads=(f"{_BUILDER}:VariableBuilder.wrap_symint(self, value, dynamism)",),
+    adds=("torch._dynamo.variables.tensor:TensorVariable",),
+)
+EXPLAIN = Feature(
+    "graph breaks in explain",
+    "each call of explain, until it returns",
+    "Its report lists no graph breaks, and later compiles may remember its sizes.",
+    (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break(self)",
+        "torch._dynamo.pgo:_CODE_STATE",
+    ),
+)
+
+FEATURES = [feature for feature in list(vars().values()) if isinstance(feature, Feature)]

@@ -1,0 +1,1 @@
+"""`python -m sparse_dispatch check`."""

@@ -1,0 +1,45 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import sparse_dispatch as sd
+from sparse_dispatch.lowering.kernels import axis
+from sparse_dispatch.lowering.kernels.axis import Axis
+from support import agree, sparse
+
+
+@pytest.mark.parametrize("rebuild", [lambda t: t, torch.clone], ids=["same tensor", "equal tensor"])
+def test_the_transposition_is_made_once(monkeypatch, rebuild):
+    sorts, sort_keys = [], axis.sort_keys
+    monkeypatch.setattr(axis, "sort_keys", lambda *args: sorts.append(1) or sort_keys(*args))
+    native = sparse(21, 23, kind="csr")
+    for _ in range(3):
+        (sd.wrap(rebuild(native)) @ torch.ones(23, requires_grad=True)).sum().backward()
+    assert len(sorts) <= 1
+
+
+def test_the_cache_is_bounded_and_holds_no_tensor():
+    ids = torch.randint(50, (2000,))
+    copies = [weakref.ref(axis.axis_of(ids[i : i + 9], 50, 9, False, "row")) for i in range(1000)]
+    assert sum(copy() is not None for copy in copies) <= axis._MOST_BY_ADDRESS
+    storage = weakref.ref(ids.untyped_storage())
+    del ids
+    gc.collect()
+    assert storage() is None
+    assert sum(copy() is not None for copy in copies) <= axis._MOST_RECENT
+
+
+def test_threads_share_the_cache():
+    a, x = sparse(40, 50, kind="messy_coo"), torch.randn(50, 8)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: agree(torch.mm, a, x), range(16)))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_what_another_thread_derived_meanwhile_is_kept():
+    """A kernel may be reading it."""
+    axis, theirs = Axis(None, 2, 2, torch.device("cpu")), object()
+    assert axis.derive("key", axis, lambda: [axis.derive("key", axis, lambda: theirs)]) is theirs
