@@ -86,7 +86,7 @@ DEEPSPEED = Feature(
     f"{_FIRST_USE}, once it is imported",
     "It cannot take sparse gradients; use DistributedDataParallel.",
     (
-        f"{_ENGINE}.forward(self)",
+        f"{_ENGINE}.forward",  # a decorator hides its parameters
         f"{_ENGINE}._configure_distributed_model(self, model)",
         f"{_ENGINE}.buffered_allreduce_fallback(self, grads)",
     ),
