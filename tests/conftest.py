@@ -21,6 +21,10 @@ OPTIONAL = ("hypothesis", "numpy", "scipy", "torch_geometric")
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # workers must collect the same, even if a commit is made meanwhile
+        config.option.sample_seed = config.workerinput["sample_seed"]
+    elif config.option.quick and config.option.sample_seed is None:
+        config.option.sample_seed = quick.seed_of_commit(config.rootpath)
     if config.getoption("--gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
     if config.getoption("--gpu") and "sparse_dispatch" not in torch.compiler.list_backends():  # not installed
@@ -36,9 +40,19 @@ def pytest_configure(config):
         return
     from hypothesis import HealthCheck, settings
 
-    quick = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
-    settings.register_profile("quick", **quick, suppress_health_check=HealthCheck)
+    few = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
+    settings.register_profile("quick", **few, suppress_health_check=HealthCheck)
     settings.load_profile("quick")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["sample_seed"] = node.config.option.sample_seed
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (seed := config.option.sample_seed) is not None:
+        terminalreporter.write_line(f"OpInfo sample: --sample-seed={seed}")
 
 
 class ModuleWithOptionalImports(pytest.Module):
@@ -60,13 +74,14 @@ def pytest_pycollect_makemodule(module_path, parent):
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="insist on a CUDA device, but on no optional package")
     parser.addoption("--quick", action="store_true", help="run only some cases of the costly tests")
+    parser.addoption("--sample-seed", help="draws the sample of OpInfo; under --quick, the commit by default")
     parser.addoption("--every-sample", action="store_true", help="run all of OpInfo, not a seeded sample")
     parser.addoption("--matrices", type=Path, help="a folder of Matrix Market files to check against SciPy")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
-        left_out = quick.left_out(items)
+        left_out = quick.left_out(items, config.option.sample_seed)
         config.hook.pytest_deselected(items=[item for item in items if item in left_out])
         items[:] = [item for item in items if item not in left_out]
 

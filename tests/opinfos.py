@@ -1,9 +1,12 @@
 """The operators of PyTorch's OpInfo database that have a rule, and their check against dense float64."""
 
 import warnings
+from unittest import mock
 
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.testing._internal.opinfo.core import UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -63,7 +66,10 @@ def _needs_singular_values(op, sample):
 def samples_of(op, dtype):
     """Each as the arguments of a call."""
     torch.manual_seed(0)
-    for sample in op.sample_inputs("cpu", dtype):
+    no_test = {"extract_test_fn": lambda: None}  # it reads the source of every frame, to find a unittest
+    with mock.patch.multiple(common_utils, **no_test), mock.patch.multiple(core, **no_test):
+        samples = op.sample_inputs("cpu", dtype)
+    for sample in samples:
         first = sample.input
         if isinstance(op, UnaryUfuncInfo) and first.dim() == 1:  # so that every layout can hold it
             first = first.view(2, -1) if len(first) % 2 == 0 else first[None]
@@ -170,7 +176,7 @@ def _check_gradients(op, spec, dense, chosen, layout):
         assert not torch.autograd.gradcheck(on_dense, values, raise_exception=False, **options)
 
 
-def check(op, call, dtype, layout, all_sparse):
+def check(op, call, dtype, layout, all_sparse, gradients=True):
     """With the first operand sparse, or all of its dtype. Returns whether an operand had the layout."""
     dense, spec = tree_flatten(call)
     candidates = [i for i, x in enumerate(dense) if isinstance(x, torch.Tensor) and x.dtype == dtype]
@@ -201,7 +207,8 @@ def check(op, call, dtype, layout, all_sparse):
         results = _results(op, spec, copies(lambda i, x: _sparse(x, layout) if i in chosen else x))
         _compare(op, results, narrow, wide, dense[chosen[0]] == 0)
         if (
-            op.supports_autograd
+            gradients
+            and op.supports_autograd
             and dtype in op.supported_backward_dtypes("cpu")
             and dtype in (torch.float64, torch.complex128)
             and op.name not in NO_FIXED_VALUES

@@ -1,5 +1,7 @@
 """What `--quick` runs of the tests that spend their time compiling. Without it, every case runs."""
 
+import random
+import subprocess
 from collections import defaultdict
 
 # How many cases of each test, spread evenly over its parameters.
@@ -70,6 +72,8 @@ CASES = {
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
     "name_sizes": {"backward_knows_the_sizes_of_merged_sorts": 0},
     "on_gpu": {"against_dense": 12},
+    "operator_table": {"marks_come_from_a_run": 10},
+    "opcheck": {"opcheck": 14},
     "opinfo": {"against_dense": 30},
     "optimizers": {
         "against_the_twin": 5,
@@ -77,6 +81,7 @@ CASES = {
         "half_precision_keeps_float32_state": 2,
     },
     "unalias_index_put": {"the_least_of_one_entry": 0},
+    "patching": {"every_target_may_be_missing_and_every_warning_an_error": 0},
     "pattern_kernels": {"large_matrices_against_scipy": 1},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
     "products": {"spelling": 40, "dtypes": 7},
@@ -95,15 +100,26 @@ CASES = {
         "forward_is_one_kernel": 1,
     },
 }
+# Of these modules, the seed draws the cases, so that each commit tries other operators.
+DRAWN = {"opinfo", "operator_table"}
 
 
-def left_out(items):
+def seed_of_commit(folder):
+    try:
+        commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):  # an exported tree, or no git
+        return "0"
+    return commit[:8].decode()
+
+
+def left_out(items, seed):
     cases, dropped = defaultdict(list), set()
     for item in items:
         if not item.get_closest_marker("gpu"):
             cases[item.path.stem.removeprefix("test_"), item.originalname.removeprefix("test_")].append(item)
     for (module, test), found in cases.items():
         count = min(CASES.get(module, {}).get(test, len(found)), len(found))
-        kept = {found[(2 * n + 1) * len(found) // (2 * count)] for n in range(count)}
-        dropped |= set(found) - kept
+        spread = [found[(2 * n + 1) * len(found) // (2 * count)] for n in range(count)]
+        kept = random.Random(f"{module} {seed}").sample(found, count) if module in DRAWN else spread
+        dropped |= set(found) - set(kept)
     return dropped

@@ -1,13 +1,20 @@
-"""Generates docs/operators.md from the registry. With EXPECTTEST_ACCEPT=1 it rewrites the file."""
+"""Generates docs/operators.md by running each operator. With EXPECTTEST_ACCEPT=1 it rewrites the file.
 
+Otherwise one test for each operator of OpInfo runs it against its marks, and one holds the rest of the page.
+"""
+
+import functools
+import itertools
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from opinfos import DTYPES, OPS, rule_name
+from opinfos import DTYPES, OPS, check, dtypes_of, rule_name, samples_of
 from sparse_dispatch._core.registry import RULES
 from support import LAYOUTS, in_layout
 
@@ -19,8 +26,9 @@ This page is generated from the rules. An operator works as a function and as a 
 with gradients, and in its in-place and `out=` forms wherever the result is sparse. Every layout may be batched
 or hybrid. [Sparse tensors](tensors.md) says which results are sparse.
 
-`make test-opinfo` checks each mark against dense tensors, on PyTorch's OpInfo samples. For `sparse.*`, the
-accessors, the conversions and attention under a sparse mask, which have none, a mark says that a call runs.
+A mark says that the operator ran on one of PyTorch's OpInfo samples, with no fallback, and agreed with dense
+tensors. `make test-opinfo` runs every sample, with gradients. For `sparse.*`, the accessors, the conversions and
+attention under a sparse mask, which have no samples, a mark says that a call runs.
 
 Half is float16 and bfloat16. Integer, bool and complex values run on a slower path in plain torch.
 """
@@ -46,6 +54,7 @@ CALLS = {
         "F.scaled_dot_product_attention",
         lambda a: torch.nn.functional.scaled_dot_product_attention(*[vector(a)] * 3, a != 0),
     ),
+    "item": ("item", lambda a: in_layout(torch.ones(1, 1, dtype=a.dtype).to_sparse(), a.layout).item()),
     "sparse_mask": ("sparse_mask", lambda a: a.to_dense().sparse_mask(a)),
     "to_sparse_bsr": ("to_sparse_bsr", lambda a: a.to_sparse_bsr(2)),
     "to_sparse_bsc": ("to_sparse_bsc", lambda a: a.to_sparse_bsc(2)),
@@ -72,28 +81,57 @@ def family_of(name):
     return rule.__module__.rpartition(".")[2].replace("_", " ").capitalize()
 
 
-def rows():
-    for op in OPS:
-        on_vectors = op.name in ("dot", "vdot", "outer")
-        layouts = [layout == LAYOUTS[0] or not on_vectors for layout in LAYOUTS]
-        dtypes = [all(op.supports_dtype(dtype, "cpu") for dtype in kind) for kind in DTYPES.values()]
-        yield family_of(rule_name(op)), op.name.replace("nn.functional", "F"), layouts + dtypes
+VARIANTS = defaultdict(list)
+for op in OPS:
+    if op.name not in CALLS:
+        VARIANTS[op.name.replace("nn.functional", "F")].append(op)
+
+
+def agrees(op, layout, dtype):
+    """Whether a sample ran, a matrix if there is one. A wrong result raises."""
+
+    def has_a_matrix(call):
+        first = next((x for x in tree_leaves(call) if getattr(x, "dtype", None) == dtype), None)
+        return first is not None and first.dim() > 1 and first.numel() > 1
+
+    calls = itertools.chain(filter(has_a_matrix, samples_of(op, dtype)), samples_of(op, dtype))
+    runs = (check(op, x, dtype, layout, every, gradients=False) for x in calls for every in (False, True))
+    return dtype in dtypes_of(op) and any(runs)
+
+
+@functools.cache
+def marks_from_a_run(name):
+    ops = VARIANTS[name]
+    layouts = [any(agrees(op, layout, dtypes_of(op)[0]) for op in ops) for layout in LAYOUTS]
+    dtypes = [any(all(agrees(op, LAYOUTS[0], x) for x in kind) for op in ops) for kind in DTYPES.values()]
+    return (*layouts, *dtypes)
+
+
+def marks_on_the_page():
+    table = [line.split("|")[2:-1] for line in PAGE.read_text(encoding="utf-8").splitlines() if "|" in line]
+    return {
+        name: tuple("✓" in cell for cell in cells)
+        for names, *cells in table
+        for name in re.findall("`(.+?)`", names)
+    }
+
+
+def rows(marks_of):
+    for name, (op, *_) in VARIANTS.items():
+        yield family_of(rule_name(op)), name, marks_of(name)
     for name, (public, call) in CALLS.items():
         layouts = [works(call, layout, torch.float32) for layout in LAYOUTS]
         dtypes = [
             all(works(call, LAYOUTS[layouts.index(True)], dtype) for dtype in kind)
             for kind in DTYPES.values()
         ]
-        yield family_of(name), public, layouts + dtypes
+        yield family_of(name), public, (*layouts, *dtypes)
 
 
-def page():
-    marks = defaultdict(list)
-    for family, name, row in rows():
-        marks[family, name].append(row)  # an operator may have several variants
+def page(marks_of):
     names = defaultdict(list)
-    for (family, name), variants in sorted(marks.items()):
-        names[family, tuple(map(any, zip(*variants, strict=True)))].append(f"`{name}`")
+    for family, name, row in sorted(rows(marks_of)):
+        names[family, row].append(f"`{name}`")
     columns = ["Family", "Operators", *(str(layout)[-3:].upper() for layout in LAYOUTS), *DTYPES]
     lines = [INTRODUCTION, f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for (family, row), listed in names.items():
@@ -117,10 +155,19 @@ def page():
     )
 
 
-@pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(
     not torch.__version__.startswith("2.13."), reason="OpInfo differs between versions of torch"
 )
+STALE = "stale; run this file with EXPECTTEST_ACCEPT=1"
+
+
 def test_the_page_is_current():
     if os.environ.get("EXPECTTEST_ACCEPT"):
-        PAGE.write_text(page(), encoding="utf-8")
-    assert PAGE.read_text(encoding="utf-8") == page(), "stale; run this test with EXPECTTEST_ACCEPT=1"
+        PAGE.write_text(page(marks_from_a_run), encoding="utf-8")
+    marks = marks_on_the_page()
+    assert PAGE.read_text(encoding="utf-8") == page(lambda name: marks.get(name, ())), STALE
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_marks_come_from_a_run(name):
+    assert marks_on_the_page().get(name) == marks_from_a_run(name), STALE

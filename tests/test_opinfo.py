@@ -29,7 +29,8 @@ def passes(op, case, layout):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_against_dense(op, request):
-    chance, (first, *others) = random.Random(op.full_name), dtypes_of(op)
+    chance = random.Random(op.full_name + (request.config.getoption("sample_seed") or ""))
+    first, *others = dtypes_of(op)
     every = request.config.getoption("every_sample")
     groups = [
         list(cases(op, [dtype]))
