@@ -22,16 +22,6 @@ def test_derivatives_of_any_order(dtype):
         assert check(lambda p, q: sampled_dot.sampled_dot(ENTRIES, p, q), (p, q))
 
 
-def test_fakes_match_the_kernels():
-    weights, p, q = torch.randn(4), torch.randn(3, 2), torch.randn(4, 2)
-    for operator, arguments in [
-        (segment_reduce.OPERATOR, (*ENTRIES, weights, q, 3, torch.float16)),
-        (sampled_dot.OPERATOR, (*ENTRIES, p, q, torch.float32)),
-        (torch.ops.sparse_dispatch.group.default, (list(ENTRIES[:2]), [3, 4])),
-    ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
-
-
 def test_operators_check_their_own_input():
     reduce = segment_reduce.segment_reduce
     assert "column index 3" in message_of(IndexError, reduce, ENTRIES, None, torch.ones(3, 2), 3)

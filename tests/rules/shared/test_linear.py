@@ -152,15 +152,6 @@ def test_transforms():
     close(each[0], each[1] * (dense64(w) != 0))
 
 
-def test_fakes_match_the_kernels():
-    blocks, x, p = torch.randn(4, 4, 3), torch.randn(2, 6), torch.randn(2, 12)
-    for operator, arguments in [
-        (block_linear.OPERATOR, (*ENTRIES, blocks, x, None, 12, True, torch.float32)),
-        (sampled_blocks.OPERATOR, (*ENTRIES, p, x, 4, 3, torch.float32)),
-    ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
-
-
 def test_mismatches_are_named():
     w, blocks, x = sd.wrap(weight()), torch.ones(4, 4, 3), torch.ones(2, 6)
     calls = [

@@ -1,0 +1,78 @@
+"""torch.library.opcheck on every operator: its schema, its fake, and its tracing with dynamic sizes."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import sparse_dispatch._backend
+import sparse_dispatch.distributed  # noqa: F401  (either may define operators)
+from sparse_dispatch.lowering.primitives.edge_program import arguments_of
+
+F32 = torch.float32
+
+# A 3 x 4 pattern that is unsorted, repeats an entry, and has an empty row.
+OFFSETS, ROW, COL = torch.tensor([0, 3, 3, 5]), torch.tensor([0, 0, 0, 2, 2]), torch.tensor([1, 3, 1, 0, 2])
+CSR, COO = (OFFSETS, COL, "csr"), (ROW, COL, "coo")
+
+
+def values(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+WEIGHTS, BY_ROW, BY_COL = values(5), values(3, 2), values(4, 2)
+SOURCES = ROW.clone()  # which must be int64
+SCATTER = (values(4, 2), [COL], SOURCES, WEIGHTS, BY_ROW, 0.5)
+PROGRAM = "t0 = mul(x0[i], x1[j]); return sum(t0)"
+AXES = [(OFFSETS, "offsets", 3), (COL, "ids", 4)]
+
+CASES = {
+    "bag_offsets": (OFFSETS[:-1], 5),
+    "block_linear": (*CSR, values(5, 4, 3), values(2, 12), values(12), 12, False, F32),
+    "check_indices": ([OFFSETS, COL], [3, 4], 0, False),
+    "checked_ids": (COL, 4, "embedding"),
+    "chosen_ids": (COL - 2, 4, 0, "index"),
+    "compress_ids": (ROW, 3),
+    "deposit_gradient": (torch.tensor(-1.0, dtype=torch.float64), 0, COL, ROW, WEIGHTS, BY_ROW, None),
+    "edge_program": arguments_of(PROGRAM, AXES, 5, 1, [BY_ROW, BY_COL], F32, [F32]),
+    "expand_offsets": (OFFSETS, 5),
+    "fused_segment_reduce": (
+        *(*CSR, WEIGHTS, BY_COL, 3),
+        *("t0 = add(acc, x0); t1 = le(t0, 0.0); return t0, t1", [BY_ROW], ["float32", "bool"]),
+    ),
+    "group": ([ROW, COL], [3, 4]),
+    "join_batches": (torch.stack([OFFSETS, OFFSETS]), 5),
+    "locate": ([ROW, COL], [torch.tensor([0, 2]), torch.tensor([1, 2])], [3, 4]),
+    "match": ([ROW], [COL], [4]),
+    "occurrences": (COL,),
+    "repeat_indices": (COL, [None, COL], [5, 1], [2, 5], 10),
+    "rounded": (BY_ROW.half(),),
+    "sampled_blocks": (*CSR, values(2, 12), values(2, 12) + 1, 4, 3, F32),
+    "sampled_dot": (*COO, BY_ROW, BY_COL, F32),
+    "sampled_sparse_dot": (ROW, ROW.flip(0), "coo", *CSR, WEIGHTS, *COO, WEIGHTS + 1, 3, 4, 3),
+    "scatter_add": SCATTER,
+    "scatter_add_": SCATTER,
+    "segment_argmax": (*CSR, WEIGHTS, BY_COL, 3, False),
+    "segment_reduce": (*COO, WEIGHTS, BY_COL, 3, torch.float16),
+    "solve": (torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]), values(4), BY_ROW, "general"),
+    "sparse_product": (*CSR, WEIGHTS, COL, ROW, "coo", WEIGHTS + 1, 3, 4, 3),
+    "take_segments": (OFFSETS, torch.tensor([2, 1, 0, 2]), [COL, values(5, 2)], None),
+    "true_positions": (BY_COL > 0,),
+}
+
+
+def test_every_operator_has_a_case():
+    names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
+    assert sorted(name for namespace, _, name in names if namespace == "sparse_dispatch") == sorted(CASES)
+
+
+def int32_and_transposed(x):
+    x = x.int() if x.dtype == torch.int64 and x is not SOURCES else x
+    return x.mT.contiguous().mT if x.dim() > 1 else x.clone()
+
+
+@pytest.mark.parametrize("form", [torch.clone, int32_and_transposed], ids=lambda form: form.__name__)
+@pytest.mark.parametrize("name", CASES)
+def test_opcheck(name, form):
+    operator = getattr(torch.ops.sparse_dispatch, name).default
+    results = torch.library.opcheck(operator, tree_map_only(torch.Tensor, form, tuple(CASES[name])))
+    assert set(results.values()) == {"SUCCESS"}
