@@ -10,7 +10,8 @@ import torch.distributed as dist
 from sparse_dispatch._core.activation import first_shard, first_use
 
 
-# Threads may get here together, which `patch` allows for.
+# Threads may get here together, which `patch` allows for. If a filter makes a warning an error, nothing is
+# cached, and the next call goes on to the other features.
 @functools.cache
 def _install() -> None:
     from sparse_dispatch._patches import collate, flop_counter, func, masked, optimizers

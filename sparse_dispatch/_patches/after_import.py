@@ -3,9 +3,12 @@
 import importlib.abc
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+_lock = threading.Lock()
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -27,15 +30,19 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def execute_and_adapt(module: ModuleType) -> None:
                 execute(module)
-                self._adapt(module)
-                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+                if module.__name__ == name:  # a zip file has one loader for all of its modules
+                    with _lock:  # a new list, as an import in another thread may be going through the old one
+                        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                    self._adapt(module)
 
             spec.loader.exec_module = execute_and_adapt
         return spec
 
 
 def after_import(name: str, adapt: Callable[[ModuleType], object]) -> None:
-    if module := sys.modules.get(name):
-        adapt(module)
-    elif not any(isinstance(finder, _Finder) and finder._name == name for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder(name, adapt))
+    if sys.modules.get(name):
+        adapt(importlib.import_module(name))  # which waits if another thread is still importing it
+        return
+    with _lock:
+        if not any(isinstance(finder, _Finder) and finder._name == name for finder in sys.meta_path):
+            sys.meta_path.insert(0, _Finder(name, adapt))

@@ -2,13 +2,12 @@
 
 import functools
 import inspect
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import torch
 
 from sparse_dispatch._patches.manifest import Feature
 
@@ -50,22 +49,37 @@ def calling(stock: Function, ours: Function) -> Function:
     return functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
 
 
+def _apply(feature: Feature, edits: Callable[[], Iterable[Edit]]) -> str | None:
+    """Why it does not fit, in which case nothing is changed."""
+    for target in filter(_has_changed, (*feature.targets, *feature.reads, *feature.adds)):
+        return f"{target.partition('(')[0].replace(':', '.')} has changed"
+    try:
+        planned = list(edits())
+    except (AttributeError, KeyError, TypeError) as error:  # a change that no signature shows
+        return f"its internals have changed ({error!r})"
+    for owner, name, value in planned:
+        if isinstance(owner, dict):
+            owner[name] = value
+        else:
+            setattr(owner, name, value)
+    return None
+
+
 def patch(feature: Feature, edits: Callable[[], Iterable[Edit]] = tuple) -> bool:
-    """Whether the feature fits. If not, the first call warns, and nothing is changed."""
+    """Whether the feature fits. If not, the first call warns, and nothing is changed.
+
+    `edits` must import nothing: another thread may be waiting for the lock from within an import.
+    """
     with _lock:
         if feature.name in _fits:
             return _fits[feature.name]
-        changed = next(filter(_has_changed, (*feature.targets, *feature.reads, *feature.adds)), None)
-        for owner, name, value in [] if changed else list(edits()):
-            if isinstance(owner, dict):
-                owner[name] = value
-            else:
-                setattr(owner, name, value)
-        _fits[feature.name] = changed is None
-    if changed:
+        problem = _apply(feature, edits)
+        _fits[feature.name] = problem is None
+    if problem:  # last, as a filter may make it an error
+        package = re.split("[.:]", (*feature.targets, *feature.adds)[0])[0]
         warnings.warn(
-            f"sparse_dispatch: {feature.name} is not supported on torch {torch.__version__}, where "
-            f"{changed.partition('(')[0].replace(':', '.')} has changed. {feature.otherwise}",
+            f"sparse_dispatch: {feature.name} is not supported with this version of {package}, where "
+            f"{problem}. {feature.otherwise}",
             stacklevel=2,
         )
-    return changed is None
+    return problem is None
