@@ -3,8 +3,9 @@
 before:  y = mul(index(x, ids), w); copy_(x, new)
 after:   old = clone(x); y = mul(index(old, ids), w); copy_(x, new)
 
-The partitioner takes inputs to be free, and would compute `index(x, ids)` again in backward, from the new
-values. It may not compute the copy again. If it does not save it either, Inductor removes it.
+Inductor's fault: its partitioner takes inputs to be free, and would compute `index(x, ids)` again in
+backward, from the new values. It may not compute the copy again. If it does not save it either, Inductor
+removes it.
 """
 
 import torch

@@ -1,4 +1,8 @@
-"""Has Inductor call ATen for the few nodes that it would lower wrongly."""
+"""Has Inductor call ATen for the few nodes that it would lower wrongly.
+
+Inductor's faults: it writes out of bounds for a boolean `add` with `alpha`. It fails to compile `index` of an
+empty tensor, a `reshape` that is empty only by its symbols, and a `bmm` whose sizes depend on the data.
+"""
 
 import torch
 from torch.fx import Graph, Node

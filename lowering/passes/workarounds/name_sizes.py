@@ -1,7 +1,7 @@
 """Gives each size that depends on the data a node of its own, before the graph is partitioned.
 
-Backward may know such a size only as part of another, like 2 * u0. The partitioner hands it u0 only if some
-node stands for that, and the generated code otherwise names a variable that does not exist.
+Inductor's fault: backward may know such a size only as part of another, like 2 * u0. The partitioner hands it
+u0 only if some node stands for that, and the generated code otherwise names a variable that does not exist.
 """
 
 import operator

@@ -3,8 +3,8 @@
 before:  x = add(a, b); tied = eq(x, amax(x))
 after:   x = rounded(add(a, b)); tied = eq(x, amax(x))
 
-Inductor rounds only what it stores. It would compare the stored maximum with terms that it computes again,
-and find no winner: positions are then wrong, and gradients zero or NaN.
+Inductor's fault: it rounds only what it stores. It would compare the stored maximum with terms that it
+computes again, and find no winner: positions are then wrong, and gradients zero or NaN.
 """
 
 import torch

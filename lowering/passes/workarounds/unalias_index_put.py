@@ -3,7 +3,7 @@
 before:  z = full(0); y = index_put(z, [z], x)
 after:   z = full(0); y = index_put(clone(z), [z], x)
 
-Merging equal constants makes such graphs, and Inductor would write into `z` while it reads it.
+Inductor's fault: it would write into `z` while it reads it. Merging equal constants makes such graphs.
 """
 
 import torch
