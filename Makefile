@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 MINUTES ?= 30
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-opinfo test-sanitize test-gpu fuzz lint bench bench-growth bench-gpu
+.PHONY: demo test test-all test-opinfo test-sanitize test-ptx test-gpu fuzz lint bench bench-growth bench-launches bench-gpu
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/lightgcn.py
@@ -18,6 +18,9 @@ test-all: $(VENV)/.test
 
 test-opinfo: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --every-sample tests/test_opinfo.py
+
+test-ptx: $(VENV)/.test
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ptx
 
 fuzz: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(MINUTES)
@@ -43,6 +46,9 @@ bench: $(VENV)/.benchmarks
 bench-growth: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_rows.py
+
+bench-launches: $(VENV)/.benchmarks
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/launches.py
 
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 

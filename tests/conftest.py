@@ -13,8 +13,8 @@ import quick
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # For the workers, whose idle threads would spin on the cores of the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+if not torch.cuda.is_available():  # Triton reads this when it is imported, which may precede any hook
+    os.environ.setdefault("TRITON_INTERPRET", "0" if "--ptx" in sys.argv else "1")
 
 # `make test-gpu` runs where these may be missing.
 OPTIONAL = ("hypothesis", "numpy", "scipy", "torch_geometric")
@@ -25,6 +25,10 @@ def pytest_configure(config):
         config.option.sample_seed = config.workerinput["sample_seed"]
     elif config.option.quick and config.option.sample_seed is None:
         config.option.sample_seed = quick.seed_of_commit(config.rootpath)
+    if config.getoption("--ptx"):
+        if torch.cuda.is_available():
+            raise pytest.UsageError("--ptx stands in for the GPU; hide it with CUDA_VISIBLE_DEVICES=")
+        config.pluginmanager.import_plugin("ptx.plugin")
     if config.getoption("--gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
     if config.getoption("--gpu") and "sparse_dispatch" not in torch.compiler.list_backends():  # not installed
@@ -73,6 +77,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="insist on a CUDA device, but on no optional package")
+    parser.addoption("--ptx", action="store_true", help="run the GPU's tests as compiled PTX, on the CPU")
     parser.addoption("--quick", action="store_true", help="run only some cases of the costly tests")
     parser.addoption("--sample-seed", help="draws the sample of OpInfo; under --quick, the commit by default")
     parser.addoption("--every-sample", action="store_true", help="run all of OpInfo, not a seeded sample")
@@ -114,7 +119,7 @@ def short_pieces(monkeypatch):
 
 @pytest.fixture
 def interpreted():
-    """CPU tensors take the GPU's path, with its kernels in Triton's interpreter."""
+    """CPU tensors take the GPU's path, with its kernels in Triton's interpreter, or as PTX under --ptx."""
     from sparse_dispatch.lowering.kernels.select import on_cpu_use
 
     pytest.importorskip("triton")

@@ -1,0 +1,50 @@
+"""What `pytest --ptx` adds. Tests that would use Triton's interpreter run compiled kernels instead, and so do
+those of the fusions.
+"""
+
+import zlib
+from pathlib import Path
+
+import pytest
+
+from ptx import driver, inductor
+
+HERE = Path(__file__).parent
+PASSES = HERE.parent / "lowering" / "passes"
+# A GPU fails an assertion where these expect an IndexError, and keeps other things between calls.
+ABOUT_THE_CPU = {
+    "test_ids_out_of_range_raise_and_negative_ones_act_as_in_eager_mode",
+    "test_layers_and_steps_share_the_grouping_until_the_edges_change",
+}
+
+
+def _tests_a_fusion(item):
+    if item.originalname in ABOUT_THE_CPU:
+        return False
+    return PASSES in item.path.parents and item.path.parent.name != "workarounds"
+
+
+def _takes_the_gpu_path(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "interpreted" in item.fixturenames or "interpreter" in map(parameters.get, ("gpu", "target")):
+        return True
+    return _tests_a_fusion(item) or (item.path.parent == HERE and item.path.name != "test_sample.py")
+
+
+def pytest_sessionstart():
+    driver.install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _takes_the_gpu_path(item)])
+    items[:] = filter(_takes_the_gpu_path, items)
+
+
+@pytest.fixture(autouse=True)
+def compiled_for_a_gpu(request):
+    driver.seed_order(zlib.crc32(request.node.nodeid.encode()))
+    if _tests_a_fusion(request.node):
+        request.getfixturevalue("interpreted")
+    with inductor.generating_triton():
+        yield
