@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from unittest import mock
 
 import torch
@@ -12,10 +13,18 @@ from sparse_dispatch.lowering.torch_internals import storage_of, watching_operat
 
 # On a GPU these copy between host and device, or have sizes that depend on the data.
 _WAITS = ("nonzero", "unique", "masked_select", "equal", "bincount", "coalesce", "to_sparse", "lift_fresh")
+_NO_KERNEL = re.compile(
+    r".*empty.*|_?(c?row_|c?col_)?indices|_?values|_?sparse_\w+_tensor\w*|_local_scalar_dense|item"
+    r"|(set|resize|detach|as_strided|(un)?squeeze|t|transpose)_"
+)
 
 
 def _tensors(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def _strided(tree):
+    return [x for x in _tensors(tree) if x.layout == torch.strided]
 
 
 @contextlib.contextmanager
@@ -40,9 +49,58 @@ def _watching(on_operator, on_launch):
         yield outer
 
 
+class _DeviceMemory:
+    """On the CPU, all tensors stand for a GPU's, but for lone numbers that did not come from one."""
+
+    def __init__(self):
+        self.numbers = {}
+
+    def is_read_by(self, arguments):
+        return any(x.dim() > 0 or storage_of(x) in self.numbers for x in _strided(arguments))
+
+    def add(self, result):
+        self.numbers.update((storage_of(x), x) for x in _strided(result) if not x.dim())
+
+
+def _waits(name, arguments):
+    masks = name.startswith("index") and any(x.dtype == torch.bool for x in _tensors(arguments[0][1:2]))
+    repeats = name == "repeat_interleave" and "output_size" not in arguments[1]
+    return name in ("_local_scalar_dense", "item") or masks or repeats or any(w in name for w in _WAITS)
+
+
+def _is_a_kernel(name, arguments, result):
+    if _NO_KERNEL.fullmatch(name):
+        return False
+    writes = name.endswith("_") or "out" in arguments[1]
+    results = set(map(storage_of, _strided(result)))
+    is_view = results and results <= set(map(storage_of, _strided(arguments)))
+    return writes or not is_view
+
+
+@contextlib.contextmanager
+def aten_work():
+    """Yields two lists, which collect the ATen operators that would launch a kernel, and the host's reads."""
+    kernels, reads, memory, tolist = [], [], _DeviceMemory(), torch.Tensor.tolist
+
+    def on_operator(name, arguments, call):
+        result = call()
+        if memory.is_read_by(arguments) or memory.is_read_by(result):
+            memory.add(result)
+            reads.extend([name] * _waits(name, arguments))
+            kernels.extend([name] * _is_a_kernel(name, arguments, result))
+        return result
+
+    def noted_tolist(x):
+        reads.extend(["tolist"] * memory.is_read_by(x))
+        return tolist(x)
+
+    with _watching(on_operator, lambda *_: None), mock.patch.object(torch.Tensor, "tolist", noted_tolist):
+        yield kernels, reads
+
+
 @contextlib.contextmanager
 def never_waiting(device):
-    """Raises where the host would wait for a GPU. On the CPU, all but lone numbers stands for its memory."""
+    """Raises where the host would wait for a GPU."""
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -50,23 +108,15 @@ def never_waiting(device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return
-    derived = {}  # lone numbers that came from the device
-
-    def on_device(x):
-        return x.dim() > 0 or storage_of(x) in derived
+    memory = _DeviceMemory()
 
     def on_operator(name, arguments, call):
-        operands = [x for x in _tensors(arguments) if x.layout == torch.strided]
-        reads = any(map(on_device, operands))
-        masks = name.startswith("index") and any(x.dtype == torch.bool for x in _tensors(arguments[0][1:2]))
-        repeats = name == "repeat_interleave" and "output_size" not in arguments[1]
-        if reads and (
-            name in ("_local_scalar_dense", "item") or masks or repeats or any(w in name for w in _WAITS)
-        ):
+        reads = memory.is_read_by(arguments)
+        if reads and _waits(name, arguments):
             raise RuntimeError(f"{name} is a synchronizing operation")
         result = call()
         if reads:
-            derived.update((storage_of(x), x) for x in _tensors(result) if not x.dim())
+            memory.add(result)
         return result
 
     refusal = RuntimeError("tolist is a synchronizing operation")
@@ -105,7 +155,7 @@ def captured(device, function):
 
     def on_operator(name, arguments, call):
         result = call()
-        operands = {storage_of(x) for x in _tensors(arguments) if x.layout == torch.strided}
+        operands = set(map(storage_of, _strided(arguments)))
 
         def again():
             for old, new in zip(_tensors(result), _tensors(call()), strict=True):

@@ -10,7 +10,7 @@ from torch import nn
 
 import sparse_dispatch as sd
 from gpu_models import GAT, GCN, NODES, WIDTH, Tables, adjacency, gat_inputs, gcn_inputs, table_inputs
-from gpu_path import captured, launches, never_waiting
+from gpu_path import aten_work, captured, launches, never_waiting
 from sparse_dispatch.lowering.kernels import groupings, streams
 from support import close, dense64, dense_twin, message_of, same_gradients, sparse
 
@@ -139,6 +139,15 @@ def test_waits_are_noticed(gpu, wait):
     with never_waiting(gpu):
         assert "synchronizing" in message_of(RuntimeError, wait, x)
         assert "synchronizing" in message_of(RuntimeError, a.coalesce)  # inside an operator of ours
+
+
+def test_kernels_and_reads_are_counted(interpreted):
+    x, step, a = torch.ones(3, 3), torch.zeros(()), sparse(3, 3, kind="csr")
+    with aten_work() as (kernels, reads):
+        x.t().unsqueeze_(0)[0].contiguous().mul_(2).sum().item()
+        torch.mm(x, x, out=x.new_empty(3, 3)).tolist()
+        step.add_(1).item(), a.col_indices(), x.float()
+    assert (kernels, reads) == (["clone", "mul_", "sum", "mm"], ["_local_scalar_dense", "tolist"])
 
 
 def test_a_replayed_gcn_follows_its_static_inputs(gpu, monkeypatch):
