@@ -42,6 +42,17 @@ class Tables(nn.Module):
         return self.bags(ids, offsets) * self.rows(ids[:3])
 
 
+class Pruned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.entries = nn.Linear(32, 32), nn.Linear(32, WIDTH)
+        self.blocks.weight = nn.Parameter(self.blocks.weight.detach().tril(-16).to_sparse_bsr((16, 16)))
+        self.entries.weight = nn.Parameter(self.entries.weight.detach().tril().to_sparse_csr())
+
+    def forward(self, x):
+        return self.entries(self.blocks(x).relu())
+
+
 def adjacency(device, layout=torch.sparse_csr):
     dense = torch.zeros(NODES * NODES).index_copy(
         0, torch.randperm(NODES * NODES)[:EDGES], torch.randn(EDGES)
@@ -59,3 +70,7 @@ def gat_inputs(device):
 
 def table_inputs(device):
     return torch.randint(9, (20,), device=device), torch.tensor([0, 2, 2], device=device)
+
+
+def pruned_inputs(device):
+    return (torch.randn(NODES, 32, device=device),)

@@ -1,10 +1,13 @@
-"""Models are lowered for a device that is not the CPU, and their graphs are run on fake CUDA tensors.
+"""Models on fake CUDA tensors: their lowered graphs, and the code that Inductor generates from them.
 
-Without a driver torch can neither index nor differentiate a fake CUDA tensor. So the trace is on `meta`.
+Without `fake_cuda`, torch can neither index nor differentiate such a tensor. So the graphs are traced on `meta`.
 """
+
+from pathlib import Path
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
@@ -15,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 import sparse_dispatch as sd
 from gpu_models import EDGES, GAT, GCN, Tables, gat_inputs, gcn_inputs, table_inputs
 from sparse_dispatch.lowering.passes import run_joint_passes, run_post_grad_passes
+from support import run_python
 
 META, CUDA = torch.device("meta"), torch.device("cuda:0")
 
@@ -81,3 +85,33 @@ def test_all_but_the_tokens_stays_on_the_device(fresh_compiler, monkeypatch, kin
     forward, backward = lowered_graphs(monkeypatch, kind(), draw("cpu"))
     with FakeTensorMode():
         assert (run_on_fake_cuda(forward), run_on_fake_cuda(backward)) == ([], left_out)
+
+
+def launches_of(model):
+    """Under reduce-overhead. Brackets enclose a CUDA graph, and "triton" is a kernel of Inductor's own."""
+    pytest.importorskip("triton")
+    if torch.backends.cuda.is_built() or not torch.__version__.startswith("2.13"):
+        pytest.skip("needs torch 2.13, built without CUDA")
+    script = f"""
+        import runpy, sys
+        sys.path.append({str(Path(__file__).parent.parent)!r})
+        sys.argv[1:] = [{model!r}]
+        runpy.run_module("fake_cuda")
+    """
+    return run_python(script, TRITON_INTERPRET=None)
+
+
+def test_inductors_code_for_a_gcn():
+    assert_expected_inline(launches_of("gcn"), """""")
+
+
+def test_inductors_code_for_a_gat():
+    assert_expected_inline(launches_of("gat"), """""")
+
+
+def test_inductors_code_for_tables():
+    assert_expected_inline(launches_of("tables"), """""")
+
+
+def test_inductors_code_for_pruned_layers():
+    assert_expected_inline(launches_of("pruned"), """""")
