@@ -27,6 +27,11 @@ CASES = {
     },
     "ddp": {"parameters_that_some_ranks_do_not_use": 0, "other_orders_and_options": 0},
     "edge_program": {"skewed_and_empty_rows": 8, "dtypes_and_an_epilogue": 4},
+    "fake_cuda": {
+        "inductors_code_for_a_gat": 0,
+        "inductors_code_for_tables": 0,
+        "inductors_code_for_pruned_layers": 0,
+    },
     "functional": {
         "a_tied_table_with_padding": 1,
         "a_table_used_several_times": 0,

@@ -102,16 +102,50 @@ def launches_of(model):
 
 
 def test_inductors_code_for_a_gcn():
-    assert_expected_inline(launches_of("gcn"), """""")
+    assert_expected_inline(
+        launches_of("gcn"),
+        """\
+float32 forward: [mm fused_segment_reduce mm fused_segment_reduce]
+float32 backward: [triton segment_reduce mm mm triton triton segment_reduce mm]
+autocast forward: [triton triton mm triton edge_program mm edge_program]
+autocast backward: [triton triton edge_program mm mm triton triton triton edge_program mm triton]
+""",
+    )
 
 
 def test_inductors_code_for_a_gat():
-    assert_expected_inline(launches_of("gat"), """""")
+    assert_expected_inline(
+        launches_of("gat"),
+        """\
+float32 forward: [mm mm mm edge_program]
+float32 backward: [edge_program edge_program mm edge_program mm mm]
+autocast forward: [triton triton mm triton mm triton mm edge_program]
+autocast backward: [edge_program edge_program edge_program mm triton mm triton mm triton triton]
+""",
+    )
 
 
 def test_inductors_code_for_tables():
-    assert_expected_inline(launches_of("tables"), """""")
+    assert_expected_inline(
+        launches_of("tables"),
+        """\
+float32 forward: cpp [checked_ids bag_offsets checked_ids triton triton triton triton triton scatter_ triton
+  segment_reduce triton fused_segment_reduce]
+float32 backward: [triton] deposit_gradient [triton expand_offsets] deposit_gradient
+autocast forward: cpp [checked_ids bag_offsets checked_ids triton triton triton triton triton scatter_ triton
+  segment_reduce triton fused_segment_reduce]
+autocast backward: [triton] deposit_gradient [triton expand_offsets] deposit_gradient
+""",
+    )
 
 
 def test_inductors_code_for_pruned_layers():
-    assert_expected_inline(launches_of("pruned"), """""")
+    assert_expected_inline(
+        launches_of("pruned"),
+        """\
+float32 forward: [block_linear triton block_linear]
+float32 backward: [sampled_blocks block_linear triton sampled_blocks triton triton]
+autocast forward: [triton triton triton block_linear triton triton triton block_linear]
+autocast backward: [sampled_blocks block_linear triton sampled_blocks triton triton triton triton]
+""",
+    )
