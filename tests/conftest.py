@@ -1,12 +1,11 @@
-import importlib.util
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
+import gpu_machine
 import quick
 
 # Inductor would start a process for each instruction set, to try it out.
@@ -16,8 +15,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if not torch.cuda.is_available():  # Triton reads this when it is imported, which may precede any hook
     os.environ.setdefault("TRITON_INTERPRET", "0" if "--ptx" in sys.argv else "1")
 
-# `make test-gpu` runs where these may be missing.
-OPTIONAL = ("hypothesis", "numpy", "scipy", "torch_geometric")
+
+def needs_no_optional_package(config):
+    return config.getoption("--gpu") or config.getoption("--ptx")
 
 
 def pytest_configure(config):
@@ -29,19 +29,10 @@ def pytest_configure(config):
         if torch.cuda.is_available():
             raise pytest.UsageError("--ptx stands in for the GPU; hide it with CUDA_VISIBLE_DEVICES=")
         config.pluginmanager.import_plugin("ptx.plugin")
-    if config.getoption("--gpu") and not torch.cuda.is_available():
+    if config.getoption("--gpu") and not (torch.cuda.is_available() or config.option.collectonly):
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
-    if config.getoption("--gpu") and "sparse_dispatch" not in torch.compiler.list_backends():  # not installed
-        from sparse_dispatch._backend import backend
-
-        torch._dynamo.register_backend(backend, name="sparse_dispatch")
-    if config.getoption("--gpu") and not importlib.util.find_spec("hypothesis"):
-        # Tests that it drives are skipped, and the others in their files still run.
-        sys.modules["hypothesis"] = mock.MagicMock(
-            given=lambda *_, **__: pytest.mark.skip("needs hypothesis")
-        )
-        sys.modules["hypothesis"].settings = lambda *_, **__: lambda test: test
-        return
+    if needs_no_optional_package(config):
+        gpu_machine.stand_in_for_what_is_missing()
     from hypothesis import HealthCheck, settings
 
     few = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
@@ -59,19 +50,9 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"OpInfo sample: --sample-seed={seed}")
 
 
-class ModuleWithOptionalImports(pytest.Module):
-    def collect(self):
-        try:
-            return super().collect()
-        except self.CollectError as error:
-            if (name := (getattr(error.__cause__, "name", None) or "").partition(".")[0]) in OPTIONAL:
-                pytest.skip(f"needs {name}", allow_module_level=True)
-            raise
-
-
 def pytest_pycollect_makemodule(module_path, parent):
-    if parent.config.getoption("--gpu"):
-        return ModuleWithOptionalImports.from_parent(parent, path=module_path)
+    if needs_no_optional_package(parent.config):
+        return gpu_machine.ModuleWithOptionalImports.from_parent(parent, path=module_path)
     return None
 
 

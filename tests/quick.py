@@ -50,6 +50,7 @@ CASES = {
     },
     "fuse_epilogues": {"activations_leave_no_pointwise_node": 1, "near_misses": 2},
     "fuzz": {"eager": 1, "lowered": 3, "compiled": 1, "a_constant_whose_size_depends_on_the_data": 0},
+    "gpu_machine": {"every_gpu_test_is_collected_with_only_torch_triton_and_pytest": 0},
     "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1},
     "huge": {"a_million_squared": 30},
     "indexing": {"compiled": 0},
