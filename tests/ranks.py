@@ -1,7 +1,7 @@
 """Runs a test's body on several real processes, which talk over loopback.
 
 They are forked from a server that has only imported modules: each starts in a moment, and as a new program
-would.
+would. A test whose `device` is "cuda" takes NCCL instead of gloo, and a GPU for each rank.
 """
 
 import functools
@@ -31,15 +31,22 @@ _PRELOADED = [
 _DEADLINE = 600
 
 
+def _backend_for(arguments):
+    return "nccl" if arguments.get("device") == "cuda" else "gloo"
+
+
 def _main(path, name, rank, size, folder, arguments, answer):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    loopback, backend = "lo0" if sys.platform == "darwin" else "lo", _backend_for(arguments)
+    os.environ[f"{backend.upper()}_SOCKET_IFNAME"] = loopback
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Sparse (... tensor support|invariant checks)")
     try:
         body = inspect.unwrap(runpy.run_path(path)[name])
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
         store = dist.FileStore(f"{folder}/store", size)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=_DEADLINE)
+            backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=_DEADLINE)
         )
         torch.manual_seed(0)
         answer.send((None, body(rank, size, **arguments)))
@@ -50,7 +57,12 @@ def _main(path, name, rank, size, folder, arguments, answer):
 
 def run(body, size, *, may_die=(), **arguments):
     """What `body(rank, size, **arguments)` returns on each rank. It must be at the top of its module."""
-    context = multiprocessing.get_context("forkserver")
+    on_gpus = _backend_for(arguments) == "nccl"
+    if on_gpus and torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPUs")
+    context = multiprocessing.get_context(
+        "spawn" if on_gpus else "forkserver"
+    )  # CUDA does not survive a fork
     context.set_forkserver_preload(_PRELOADED)
     results, waiting, processes = [None] * size, {}, []
     with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +116,7 @@ def from_every_rank(x):
 
 def assert_same_bits(*tensors):
     """On every rank."""
-    bits = [x.detach().resolve_conj().flatten().clone().view(torch.uint8).numpy().tobytes() for x in tensors]
+    bits = [x.detach().resolve_conj().flatten().clone().view(torch.uint8).tolist() for x in tensors]
     assert all(other == bits for other in from_every_rank(bits))
 
 
