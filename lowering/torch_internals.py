@@ -116,6 +116,18 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor() or is_transformed(tensor)
 
 
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Whether its values are at its address, unlike those of a DTensor, another wrapper or a meta tensor."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (is_wrapper or tensor.is_meta or tensor.is_nested or is_lazy(tensor))
+
+
+def sparsely_read_leaf(node: Any) -> Tensor | None:
+    """The table, if this is the backward node of a stock lookup with `sparse=True`."""
+    is_lookup = getattr(node, "_saved_sparse", False)
+    return getattr(node.next_functions[0][0], "variable", None) if is_lookup else None
+
+
 def operators_are_watched() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
@@ -132,11 +144,12 @@ def profiled_as(name: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(name) if is_on else contextlib.nullcontext()
 
 
-def never_compiled(function: F) -> F:
+def never_compiled(function: F, below: bool = True) -> F:
     """Dynamo starts no frame here or below. Unlike torch.compiler.disable, this imports and costs nothing."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    strategy = frames._FrameExecStrategy(skip, skip if below else frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
@@ -216,6 +229,10 @@ def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
 
 def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
+
+
+def set_tensor_slots(module: torch.nn.Module, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
+    vars(module).update(_parameters=parameters, _buffers=buffers)
 
 
 def version_of(tensor: Tensor) -> int | None:

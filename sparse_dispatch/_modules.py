@@ -1,19 +1,23 @@
-"""Converting the sparse tensors that a module holds."""
+"""Converting the tensors that a module holds, and those that it is given later."""
 
 import contextlib
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from sparse_dispatch._core.activation import first_use
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
-from sparse_dispatch._embeddings.table import unwrap_tables, wrap_tables
-from sparse_dispatch.lowering.torch_internals import state_dict_hooks
+from sparse_dispatch._embeddings.table import mark, unmark
+from sparse_dispatch.lowering.torch_internals import set_tensor_slots, state_dict_hooks, tensor_slots
 
 M = TypeVar("M", bound=nn.Module)
+_LENDER = "torch.nn.utils._named_member_accessor"
 
 
 def _unwrapped(x: Tensor) -> Tensor:
@@ -47,34 +51,77 @@ def _converted(x: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     return parameter
 
 
+def _in_place_of(x: Tensor, result: Tensor) -> Tensor:
+    if isinstance(x, nn.Parameter) and result is not x:
+        # An optimizer may already hold the parameter. Only one that a live graph uses cannot be swapped.
+        with contextlib.suppress(RuntimeError):
+            torch.utils.swap_tensors(x, result)
+            return x
+    return result
+
+
 def _convert(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     slots = [(module, name, x) for module in root.modules() for name, x in _sparse_attributes(module)]
     # All are converted before any is replaced, so that a bad one leaves the module as it was.
     originals = {id(x): x for _, _, x in slots}
     results = {key: _converted(x, convert) for key, x in originals.items()}
-    for key, x in originals.items():
-        if isinstance(x, nn.Parameter) and results[key] is not x:
-            # An optimizer may already hold the parameter. Only one that a live graph uses cannot be swapped.
-            with contextlib.suppress(RuntimeError):
-                torch.utils.swap_tensors(x, results[key])
-                results[key] = x
+    results = {key: _in_place_of(x, results[key]) for key, x in originals.items()}
     for module, name, x in slots:
         setattr(module, name, results[id(x)])
 
 
+# Pickled modules name this class by its path.
+class _WrappedSlots(dict[str, Any]):
+    """The parameters or the buffers of a wrapped module. Every way of replacing one ends here."""
+
+    def __setitem__(self, name: str, x: Any) -> None:
+        # What `functional_call` lends to the module is not the module's to change.
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_globals.get("__name__") != _LENDER:
+            x = _in_place_of(x, _converted(x, wrap_tensor)) if is_sparse(x) else x
+            mark(x, self)
+        super().__setitem__(name, x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WrappedSlots, (), dict(self)
+
+    def __setstate__(self, tensors: dict[str, Any]) -> None:
+        first_use()
+        self.update(tensors)
+        for x in tensors.values():
+            mark(x, self)
+
+
+torch.serialization.add_safe_globals([_WrappedSlots])
+
+
+def _wrapped(slots: dict[str, Any]) -> dict[str, Any]:
+    wrapped = slots if isinstance(slots, _WrappedSlots) else _WrappedSlots()
+    wrapped.__setstate__(dict(slots.items()))
+    # TorchScript and DeepSpeed have containers of their own, which must stay.
+    return wrapped if type(slots) in (dict, OrderedDict) else slots
+
+
 def wrap_module(root: M) -> M:
     _convert(root, wrap_tensor)
-    wrap_tables(root)
     for module in root.modules():
-        if _sparse_attributes(module) and _save_natively not in state_dict_hooks(module).values():
-            module.register_state_dict_post_hook(_save_natively)
+        parameters, buffers = tensor_slots(module)
+        has_sparse_buffer = any(map(is_sparse, buffers.values()))
+        if parameters or _sparse_attributes(module):
+            set_tensor_slots(
+                module, _wrapped(parameters), _wrapped(buffers) if has_sparse_buffer else buffers
+            )
+            if _save_natively not in state_dict_hooks(module).values():
+                module.register_state_dict_post_hook(_save_natively)
     return root
 
 
 def unwrap_module(root: M) -> M:
-    _convert(root, _unwrapped)
-    unwrap_tables(root)
-    for hooks in map(state_dict_hooks, root.modules()):
+    for module in root.modules():
+        set_tensor_slots(module, *(dict(x) if type(x) is _WrappedSlots else x for x in tensor_slots(module)))
+        hooks = state_dict_hooks(module)
         for key in [key for key, hook in hooks.items() if hook is _save_natively]:
             del hooks[key]
+    for p in root.parameters():
+        unmark(p)
+    _convert(root, _unwrapped)
     return root

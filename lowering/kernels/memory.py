@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,9 @@ _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MADV_COLLAPSE = 25  # from Linux 6.1; older kernels refuse it
 # From this size, reading a row from small pages costs about as much more as moving so many bytes.
 _LEAST_BYTES, _BYTES_A_READ = 96 << 20, 24
+
+# Off unless asked for: moving the user's pages ends their sharing with forked processes.
+_MOVES_OPERANDS = os.environ.get("SPARSE_DISPATCH_HUGE_PAGES") == "1"
 
 _reads: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
@@ -43,7 +47,7 @@ def filled(shape: Sequence[int], value: complex, dtype: torch.dtype, device: tor
 
 def note_gather(x: Tensor, rows_read: int) -> None:
     """Linux moves `x` to huge pages once its reads have lost the time that this takes. Its address stays."""
-    if x.nbytes < _LEAST_BYTES or not (x.is_contiguous() and _has_huge_pages()):
+    if not (_MOVES_OPERANDS and x.nbytes >= _LEAST_BYTES and x.is_contiguous() and _has_huge_pages()):
         return
     before = _reads.get(storage := x.untyped_storage(), 0)
     _reads[storage] = after = before + rows_read

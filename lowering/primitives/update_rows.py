@@ -12,9 +12,9 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import Epilogue, Step
 from sparse_dispatch.lowering.ir.updates import Rule, Update, program_of
-from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.kernels.select import REFERENCE, kernels_for
 from sparse_dispatch.lowering.primitives.matrix import as_terms
-from sparse_dispatch.lowering.torch_internals import profiled_as
+from sparse_dispatch.lowering.torch_internals import has_plain_storage, profiled_as
 
 
 def _checked(update: Update) -> Update:
@@ -34,20 +34,21 @@ def _checked(update: Update) -> Update:
 
 def update_rows(rule: Rule, updates: Sequence[Update]) -> None:
     """Knows nothing of autograd, but counts as a write. Tables that can share a kernel share its launch."""
-    batches: dict[Hashable, list[Update]] = defaultdict(list)
+    batches: dict[tuple[bool, Hashable], list[Update]] = defaultdict(list)
     for update in map(_checked, updates):
         (ids, _, weights, x), table = update.terms, update.tables[0]
         if update.terms.nnz and table.numel():
             kinds = [(t.dtype, t.dim()) for t in (x, *update.tables)]
             width = None if ids is None else x.size(1)
-            batches[x.device, width, getattr(weights, "dtype", None), update.seed is None, *kinds].append(
-                update
-            )
-    for batch in batches.values():
+            key = x.device, width, getattr(weights, "dtype", None), update.seed is None, *kinds
+            is_plain = all(t is None or has_plain_storage(t) for t in (*update.terms, *update.tables))
+            batches[is_plain, key].append(update)
+    for (is_plain, _), batch in batches.items():
         x, table = batch[0].terms.x, batch[0].tables[0]
         acc = accumulation_dtype(x.dtype, table.dtype)
         with profiled_as("sparse_dispatch::update_rows"):
-            kernels_for(x.device, (x.dtype, table.dtype)).update_rows(rule, batch, acc)
+            kernels = kernels_for(x.device, (x.dtype, table.dtype)) if is_plain else REFERENCE
+            kernels.update_rows(rule, batch, acc)
         torch.autograd.graph.increment_version([t for update in batch for t in update.tables])
 
 

@@ -83,6 +83,23 @@ def _dense_gradient(terms: Terms, kept: Tensor | None, rows: int, dtype: torch.d
     return gradient
 
 
+def _gradient(terms: Terms, kept: Tensor | None, rows: int, dtype: torch.dtype) -> Tensor:
+    if is_traced(terms.x):
+        return _dense_gradient(terms, kept, rows, dtype)
+    parts = [without_skipped(terms, kept)]
+    if needs_autograd(terms.x, terms.weights):
+        return from_values(*summed(concatenated(parts), rows, dtype))
+    return table_gradient(parts, rows, dtype)
+
+
+def gradient_of_rows(grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    """The table's gradient after a stock lookup, which has checked the ids."""
+    ids = ids.flatten().to(torch.int64, copy=True)
+    bags = Bags(ids, None, None if padding < 0 else ids != padding, "sum", by_frequency)
+    terms = _terms(grad.reshape(len(ids), grad.size(-1)), bags, None, None)
+    return _gradient(terms, bags.kept, rows, grad.dtype)
+
+
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -112,14 +129,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             grad_token = deposit(token, ctx.site, *_terms(grad, bags, weights, winners), bags.kept)
         elif ctx.needs_input_grad[0]:
-            terms = _terms(grad, bags, weights, winners)
-            if is_traced(grad):
-                grad_table = _dense_gradient(terms, bags.kept, ctx.rows, ctx.dtype)
-            elif needs_autograd(grad, weights):
-                kept = concatenated([without_skipped(terms, bags.kept)])
-                grad_table = from_values(*summed(kept, ctx.rows, ctx.dtype))
-            else:
-                grad_table = table_gradient([without_skipped(terms, bags.kept)], ctx.rows, ctx.dtype)
+            grad_table = _gradient(_terms(grad, bags, weights, winners), bags.kept, ctx.rows, ctx.dtype)
         return grad_table, grad_weights, grad_token, None, None, None
 
 

@@ -47,6 +47,24 @@ MASKED = Feature(
     "Its reductions need unwrap() or to_dense() first.",
     tuple(f"torch.masked:{name}(input)" for name in ("sum", "mean", "prod", "amax", "amin")),
 )
+# AdamW has Adam's step, and LBFGS reads sparse gradients as they are.
+_STEPPED = "ASGD Adadelta Adafactor Adagrad Adam Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
+OPTIMIZERS = Feature(
+    "torch.optim",
+    _FIRST_USE,
+    "Its optimizers cannot take sparse parameters or gradients; use sparse_dispatch.optim.",
+    tuple(f"torch.optim:{name}.step(self, closure)" for name in _STEPPED.split()),
+)
+LOOKUPS = Feature(
+    "eager lookup of wrapped tables",
+    _FIRST_USE,
+    "Lookups give native sparse gradients; use sparse_dispatch.compile.",
+    (
+        "torch.nn.functional:embedding(input, weight, padding_idx, max_norm, norm_type)",
+        "torch.nn.functional:embedding_bag(input, weight, offsets, max_norm, norm_type)",
+    ),
+    adds=("torch:ops.aten.embedding_sparse_backward",),
+)
 FLOP_COUNTER = Feature(
     "FlopCounterMode",
     f"{_FIRST_USE}, once it is imported",
@@ -116,7 +134,6 @@ DYNAMO = Feature(
     (
         f"{_BUILDER}:VariableBuilder._wrap(self, value)",
         f"{_BUILDER}:get_fake_value(node, tx)",
-        f"{_BUILDER}:infer_subclass_type(value)",
         f"{_BUILDER}:construct_tensor_variable(target_cls, tx, proxy, example_value, subclass_type, options)",
         "torch._dynamo.output_graph:OutputGraph.call_user_compiler(self, gm)",
     ),

@@ -1,31 +1,26 @@
 """Makes the optimizers of `torch.optim` work on SparseTensor gradients and parameters.
 
-A global hook hands `step` a stand-in for the optimizer, with stand-ins for the parameters concerned. They
-share memory and state with the originals, and have the kind of gradient that this optimizer takes. So nothing
-of the user's is swapped out, and an exception leaves nothing to put back.
+It acts innermost, around the stock arithmetic and after the closure. So hooks, subclasses, schedulers and
+closures run in their stock order, and see the real parameters and gradients.
 """
 
-import functools
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from sparse_dispatch._core.entries import coalesced, to_dense
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._patches.manifest import OPTIMIZERS
+from sparse_dispatch._patches.patching import Edit, Function, located, patch
 from sparse_dispatch.lowering.torch_internals import never_compiled
 from sparse_dispatch.optim import _sparse_parameters
-
-# LBFGS reads sparse gradients as they are.
-_STOCK = tuple(
-    kind
-    for kind in vars(torch.optim).values()
-    if isinstance(kind, type) and issubclass(kind, Optimizer) and kind not in (Optimizer, torch.optim.LBFGS)
-)
 
 
 def _table_gradient(optimizer: Optimizer, group: dict[str, Any], grad: SparseTensor) -> Tensor:
@@ -38,73 +33,90 @@ def _table_gradient(optimizer: Optimizer, group: dict[str, Any], grad: SparseTen
     return to_dense(grad)
 
 
-def _stand_in(optimizer: Optimizer, group: dict[str, Any], p: Tensor, state: Any) -> Tensor:
-    grad = p.grad
-    if grad is None:
-        return p
-    if isinstance(p, SparseTensor):
-        stand_in, gradient = _sparse_parameters.values_and_gradient(p, wrap_tensor(grad))
-        state[stand_in] = _sparse_parameters.state_as_values(p, state.pop(p, {}))
-    else:
-        gradient = _table_gradient(optimizer, group, grad) if isinstance(grad, SparseTensor) else grad
-        if is_sparse(momentum := state.get(p, {}).get("momentum_buffer")):
-            momentum = wrap_tensor(momentum)
-            state[p]["momentum_buffer"] = momentum if is_sparse(gradient) else momentum.to_dense()
-        if gradient is grad:
-            return p
-        stand_in = p.detach()
-        state[stand_in] = state.pop(p, {})
-    stand_in.grad = gradient
-    return stand_in
+@contextlib.contextmanager
+def _with_stock_gradient(optimizer: Optimizer, group: dict[str, Any], p: Tensor) -> Iterator[None]:
+    grad, state = p.grad, optimizer.state.get(p, {})
+    taken = _table_gradient(optimizer, group, grad) if isinstance(grad, SparseTensor) else grad
+    if is_sparse(momentum := state.get("momentum_buffer")):
+        momentum = wrap_tensor(momentum)
+        state["momentum_buffer"] = momentum if is_sparse(taken) else momentum.to_dense()
+    p.grad = taken
+    try:
+        yield
+    finally:
+        p.grad = grad
+        if isinstance(momentum := optimizer.state.get(p, {}).get("momentum_buffer"), SparseTensor):
+            momentum._is_saved_natively = True
 
 
-def _concerns_us(optimizer: Optimizer, p: Tensor) -> bool:
-    momentum = optimizer.state.get(p, {}).get("momentum_buffer")
-    return any(isinstance(x, SparseTensor) for x in (p, p.grad, momentum))
-
-
-@never_compiled
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not isinstance(optimizer, _STOCK) or torch.compiler.is_compiling():
-        return None
-    closure = args[1] if len(args) == 2 else kwargs.get("closure")
-    if callable(closure) and type(optimizer).step in [kind.step for kind in _STOCK]:
-        # A stock step starts with this call, and the gradients do not exist before it.
-        with torch.enable_grad():
-            loss = closure()
-        args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
-    if not any(_concerns_us(optimizer, p) for group in optimizer.param_groups for p in group["params"]):
-        return args, kwargs
-    stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer), state=optimizer.state.copy())
-    with torch.no_grad():
-        stand_in.param_groups = [
-            {**group, "params": [_stand_in(optimizer, group, p, stand_in.state) for p in group["params"]]}
-            for group in optimizer.param_groups
-        ]
-    return (stand_in, *args[1:]), kwargs
+@contextlib.contextmanager
+def _as_values(optimizer: Optimizer, parameters: list[Any], position: int) -> Iterator[None]:
+    """A sparse parameter takes the step as the dense vector of its values."""
+    p, states = parameters[position], optimizer.state
+    values, gradient = _sparse_parameters.values_and_gradient(p, wrap_tensor(p.grad))
+    values.grad = gradient
+    states[values] = _sparse_parameters.state_as_values(p, states.get(p, {}))
+    parameters[position] = values
+    try:
+        yield
+    finally:
+        parameters[position] = p
+        if state := states.pop(values):
+            states[p].update(_sparse_parameters.state_as_sparse(p, state))
 
 
 @never_compiled
-def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    stand_in = args[0]
-    if stand_in is optimizer or type(stand_in) is not type(optimizer):
-        return
-    for group, used in zip(optimizer.param_groups, stand_in.param_groups, strict=True):
-        group.update({key: value for key, value in used.items() if key != "params"})
-        for p, q in zip(group["params"], used["params"], strict=True):
-            state = stand_in.state.get(q)
-            if isinstance(p, SparseTensor) and q is not p:
-                state = _sparse_parameters.state_as_sparse(p, state or {})
-            if state:
-                if isinstance(momentum := state.get("momentum_buffer"), SparseTensor):
-                    momentum._is_saved_natively = True
-                optimizer.state[p] = state
-    vars(optimizer).update({k: v for k, v in vars(stand_in).items() if k not in ("state", "param_groups")})
+def _holds_ours(optimizer: Optimizer) -> bool:
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            if type(p) is SparseTensor or type(p.grad) is SparseTensor:
+                return True
+    # A table's momentum may outlast its sparse gradients.
+    return isinstance(optimizer, torch.optim.SGD) and any(
+        type(state) is dict and type(state.get("momentum_buffer")) is SparseTensor
+        for state in optimizer.state.values()
+    )
 
 
-@functools.cache
+@never_compiled
+def _step_on_ours(stock: Function, optimizer: Optimizer) -> None:
+    with contextlib.ExitStack() as lent:
+        with torch.no_grad():
+            for group in optimizer.param_groups:
+                for position, p in enumerate(group["params"]):
+                    if p.grad is not None and isinstance(p, SparseTensor):
+                        lent.enter_context(_as_values(optimizer, group["params"], position))
+                    elif is_sparse(p.grad) or (p.grad is not None and group.get("momentum")):
+                        lent.enter_context(_with_stock_gradient(optimizer, group, p))
+        stock(optimizer)
+
+
+def _around(stock: Function) -> Function:
+    def step(self: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return stock(self, closure)
+        loss = None
+        if closure is not None:  # as every stock step starts; the gradients do not exist before
+            with torch.enable_grad():
+                loss = closure()
+        if _holds_ours(self):
+            _step_on_ours(stock, self)
+        else:
+            stock(self)
+        return loss
+
+    return never_compiled(step, below=False)  # torch.compile then finds the stock frame, as it always did
+
+
+def _edits() -> Iterator[Edit]:
+    """Each `step` has a decorator, which subclasses share. We replace the function in its closure."""
+    for owner, name in map(located, OPTIMIZERS.targets):
+        stock = inspect.unwrap(decorated := getattr(owner, name))
+        while decorated.__wrapped__ is not stock:
+            decorated = decorated.__wrapped__
+        cells = {id(cell.cell_contents): cell for cell in decorated.__closure__}
+        yield cells[id(stock)], "cell_contents", _around(stock)
+
+
 def install() -> None:
-    """Called when the first sparse tensor or gradient is made, so that other programs never see the hooks."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    patch(OPTIMIZERS, _edits)

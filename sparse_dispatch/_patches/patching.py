@@ -5,11 +5,13 @@ import inspect
 import re
 import sys
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sparse_dispatch._patches.manifest import Feature
+from sparse_dispatch.lowering.torch_internals import never_compiled
 
 Function = Callable[..., Any]
 # An object or a dict, the attribute or the key, and its new value.
@@ -63,6 +65,23 @@ def _apply(feature: Feature, edits: Callable[[], Iterable[Edit]]) -> str | None:
         else:
             setattr(owner, name, value)
     return None
+
+
+def _forward(*args: Any, _ours: Function, _stock: Function, **kwargs: Any) -> Any:
+    """It runs with the globals of the function that it replaces, so it gets all else as defaults."""
+    return _ours(_stock, *args, **kwargs)
+
+
+never_compiled(_forward, below=False)
+
+
+def swapping_code(function: Any, ours: Function) -> Iterator[Edit]:
+    """Like `calling`, but in place: old references follow, and tables keyed by the function still find it."""
+    stock = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    stock.__kwdefaults__, stock.__annotations__ = function.__kwdefaults__, function.__annotations__
+    yield function, "__wrapped__", stock  # for its signature, and the source that TorchScript reads
+    yield function, "__kwdefaults__", {**(function.__kwdefaults__ or {}), "_ours": ours, "_stock": stock}
+    yield function, "__code__", _forward.__code__
 
 
 def patch(feature: Feature, edits: Callable[[], Iterable[Edit]] = tuple) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparse_dispatch._core.tensor import SparseTensor
-from sparse_dispatch._embeddings.table import Table
+from sparse_dispatch._embeddings.table import is_wrapped
 
 # A compiled model bears no mark, and may have been compiled after it was made parallel. So it is known by
 # this count, which rises during its forward pass.
@@ -25,7 +25,7 @@ def counted(graph: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def any_is_wrapped(parameters: Iterable[Tensor]) -> bool:
-    return not {Table, SparseTensor}.isdisjoint(map(type, parameters))
+    return any(type(p) is SparseTensor or is_wrapped(p) for p in parameters)
 
 
 def sparse_tables(root: nn.Module) -> set[Tensor]:

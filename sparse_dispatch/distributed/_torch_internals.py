@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import distributed as ddp_module
 
-from sparse_dispatch.lowering.torch_internals import never_compiled
+from sparse_dispatch.lowering.torch_internals import never_compiled, sparsely_read_leaf
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -83,6 +83,8 @@ def sparsely_looked_up(output: Any) -> Iterator[Tensor]:
         following = [after for after, _ in node.next_functions]
         if type(node).__name__ in _LOOKUP_NODES and hasattr(following[0], "variable"):
             yield following[0].variable
+        elif (table := sparsely_read_leaf(node)) is not None:
+            yield table
         pending += (new := set(following) - seen - {None})
         seen |= new
 

@@ -1,6 +1,6 @@
 """Adagrad, with a sum for each element or for each row."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ def _by_row(g: Any, p: Any, total: Any, scale: Any, lr: Any, decay: Any, eps: An
 class Adagrad(FusedOptimizer):
     """`torch.optim.Adagrad`, on the rows that have a gradient."""
 
+    _twin = torch.optim.Adagrad
+
     def __init__(
         self,
         params: ParamsT,
@@ -43,7 +45,6 @@ class Adagrad(FusedOptimizer):
     ) -> None:
         super().__init__(
             params,
-            torch.optim.Adagrad,
             stochastic_rounding,
             lr=lr,
             lr_decay=lr_decay,
@@ -84,3 +85,15 @@ class RowwiseAdagrad(Adagrad):
 
     def _has_state_by_row(self, p: Tensor) -> bool:
         return p.dim() > 1 and not is_sparse(p)
+
+    def _update_with_torch(self, parameters: list[Tensor], group: Group) -> None:
+        super()._update_with_torch([p for p in parameters if p.dim() < 2], group)
+        for p in (p for p in parameters if p.dim() > 1):
+            state, grad = self.state[p], cast(Tensor, p.grad)
+            if not state:
+                state.update(step=torch.zeros((), device="cpu"), sum=self._new_state(p, p, group))
+            lr, decay, eps = self._plan(p, group, float(state["step"].add_(1)), state).scalars
+            g = (-grad if group["maximize"] else grad) + p * decay
+            squares = g.abs().square().mean(tuple(range(1, p.dim())))
+            total = state["sum"].add_(squares, alpha=0.5 if p.is_complex() else 1)  # a mean over both parts
+            p.sub_(g / (total.sqrt() + eps).view(-1, *[1] * (p.dim() - 1)), alpha=lr)

@@ -25,6 +25,8 @@ def _without_peak(g: Any, p: Any, mean: Any, square: Any, *scalars: Any) -> tupl
 class Adam(FusedOptimizer):
     """`torch.optim.Adam`, on the rows that have a gradient. Bias correction counts the table's steps."""
 
+    _twin = torch.optim.Adam
+
     def __init__(
         self,
         params: ParamsT,
@@ -44,7 +46,6 @@ class Adam(FusedOptimizer):
     ) -> None:
         super().__init__(
             params,
-            torch.optim.Adam,
             stochastic_rounding,
             lr=lr,
             betas=betas,

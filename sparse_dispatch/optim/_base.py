@@ -1,5 +1,6 @@
 """What the optimizers share: the step, float32 state, and state dicts."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -17,7 +18,7 @@ from sparse_dispatch.lowering.ir.updates import Rule, Update
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.memory import filled
 from sparse_dispatch.lowering.primitives.update_rows import update_rows
-from sparse_dispatch.lowering.torch_internals import never_compiled
+from sparse_dispatch.lowering.torch_internals import has_plain_storage, never_compiled
 from sparse_dispatch.optim import _sparse_parameters
 from sparse_dispatch.optim._targets import Target
 
@@ -32,18 +33,25 @@ class Plan(NamedTuple):
     scalars: Sequence[float]
 
 
+def suits_kernels(x: Tensor) -> bool:
+    """Unlike a DTensor, say. Subclasses of Parameter do, as their data is a plain tensor."""
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) or type(x.detach()) is Tensor
+    return (is_plain and has_plain_storage(x)) or is_sparse(x)
+
+
 class FusedOptimizer(Optimizer):
+    _twin: ClassVar[type[Optimizer]]
     # GradScaler then leaves unscaling to the step, which unlike `unscale_` accepts float16 gradients.
     _step_supports_amp_scaling = True
     _counts_steps: ClassVar[bool] = True
 
-    def __init__(self, params: Any, twin: type[Optimizer], stochastic_rounding: bool, **options: Any) -> None:
+    def __init__(self, params: Any, stochastic_rounding: bool, **options: Any) -> None:
         """`foreach` and `fused` choose among the twin's kernels, so they make no difference here."""
         for name in ("differentiable", "capturable"):
             if options.get(name):
                 raise NotImplementedError(f"{type(self).__name__}: {name}=True is not supported")
         options |= {"foreach": None, "fused": None}
-        defaults = twin([torch.zeros(0)], **options).defaults  # the twin checks the options
+        defaults = self._twin([torch.zeros(0)], **options).defaults  # the twin checks the options
         super().__init__(params, {**defaults, "stochastic_rounding": stochastic_rounding})
 
     def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
@@ -68,6 +76,9 @@ class FusedOptimizer(Optimizer):
 
     def _new_state(self, p: Tensor, like: Tensor, group: Group) -> Tensor:
         value, dtype = self._initial_value(group), accumulation_dtype(like.dtype)
+        if not suits_kernels(p):
+            like = like.detach().abs().mean(tuple(range(1, p.dim()))) if self._has_state_by_row(p) else like
+            return torch.full_like(like, complex(value, value) if like.is_complex() else value)
         if is_sparse(p):
             shape = like.shape
         elif (shape := self._state_shape(p)) != p.shape:
@@ -130,16 +141,38 @@ class FusedOptimizer(Optimizer):
             self._update(1.0 if grad_scale is None else 1 / float(grad_scale))
         return loss
 
+    def _update_with_torch(self, parameters: list[Tensor], group: Group) -> None:
+        """The twin's own step on our state, without its hooks."""
+        twin = object.__new__(self._twin)
+        vars(twin).update(vars(self), param_groups=[{**group, "params": parameters}])
+        inspect.unwrap(self._twin.step)(twin)
+
     def _update(self, scale: float) -> None:
+        for_torch: list[tuple[list[Tensor], Group]] = []
         updates: dict[Rule, list[Update]] = defaultdict(list)
         prepared: dict[int, tuple[Target, Tensor, dict[str, Any]]] = {}
         for group in self.param_groups:
+            others = []
             for p in group["params"]:
-                if (grad := p.grad) is not None and id(p) not in prepared:
+                if (grad := p.grad) is None or id(p) in prepared:
+                    continue
+                if not (is_sparse(grad) or is_sparse(p) or (suits_kernels(p) and suits_kernels(grad))):
+                    if group["stochastic_rounding"] and p.dtype in HALF:
+                        raise NotImplementedError(
+                            f"{type(self).__name__}: stochastic_rounding needs plain tensors, not a "
+                            f"{type(p).__name__} with a {type(grad).__name__} gradient; turn it off there"
+                        )
+                    others.append(p)
+                else:
                     target = Target(p, grad, self._has_state_by_row(p))
                     rule, update, state = self._prepare(target, group, scale)
                     updates[rule].append(update)
                     prepared[id(p)] = target, grad, state
+            for_torch += [(others, group)] if others else []
+        for parameters, group in for_torch:
+            for p in parameters if scale != 1 else ():
+                p.grad.mul_(scale)  # type: ignore[union-attr]
+            self._update_with_torch(parameters, group)
         for rule, batch in updates.items():
             update_rows(rule, batch)
         for target, grad, state in prepared.values():
@@ -154,12 +187,12 @@ class FusedOptimizer(Optimizer):
             return torch.as_tensor(x).to("cpu", torch.float32 if x < 2**24 else torch.float64, copy=True)
         if not isinstance(x, Tensor):
             return x
-        x, dtype = wrap_tensor(x), accumulation_dtype(p.dtype)
+        x, dtype = wrap_tensor(x), accumulation_dtype(p.dtype) if suits_kernels(p) else p.dtype
         x = x.to(p.device, dtype if x.is_complex() else dtype.to_real(), copy=True)
         if isinstance(x, SparseTensor) and is_sparse(p):
             x._is_saved_natively = True
             return x
-        return x.to_dense()
+        return x.to_dense() if is_sparse(x) else x
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the twin's too. The base class would round the state to the dtype of its parameter."""

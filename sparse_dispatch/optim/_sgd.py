@@ -23,6 +23,7 @@ def _with_momentum(g: Any, p: Any, buffer: Any, scale: Any, *scalars: Any) -> tu
 class SGD(FusedOptimizer):
     """`torch.optim.SGD`, on the rows that have a gradient."""
 
+    _twin = torch.optim.SGD
     _counts_steps = False
 
     def __init__(
@@ -42,7 +43,6 @@ class SGD(FusedOptimizer):
     ) -> None:
         super().__init__(
             params,
-            torch.optim.SGD,
             stochastic_rounding,
             lr=lr,
             momentum=momentum,

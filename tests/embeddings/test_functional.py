@@ -289,14 +289,15 @@ def test_a_wrapped_table_is_still_a_parameter():
     model = nn.Sequential(nn.Embedding(10, 6, sparse=True), nn.Linear(6, 2))
     table = model[0].weight
     sd.wrap(model)
-    assert model[0].weight is table and isinstance(table, nn.Parameter)
-    assert type(model[1].weight) is nn.Parameter
+    assert model[0].weight is table and {type(p) for p in model.parameters()} == {nn.Parameter}
     assert {type(t) for t in (*model.state_dict().values(), table * 2)} == {torch.Tensor}
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
         other(IDS).sum().backward()
         assert isinstance(other.half()[0].weight.grad, sd.SparseTensor)
         assert other[0].weight.grad.values().dtype == torch.float16
-    assert type(sd.unwrap(model)[0].weight) is nn.Parameter
+    sd.unwrap(model).float().zero_grad()
+    model(IDS).sum().backward()
+    assert type(table.grad) is torch.Tensor
 
 
 def test_a_wrapped_model_under_another_backend(fresh_compiler):

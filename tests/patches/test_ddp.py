@@ -253,7 +253,17 @@ class Deep(nn.Module):
         self.scale, self.sparse = nn.Parameter(torch.ones(4)), True
 
     def forward(self, ids, skipped=()):
-        return (F.embedding(ids, self.early, sparse=self.sparse) * self.late(ids) * self.scale).square().sum()
+        early = torch.embedding(self.early, ids, sparse=self.sparse)
+        return (early * self.late(ids) * self.scale).square().sum()
+
+
+@on_ranks(2)
+def test_the_builtin_lookup(rank, size):
+    model, first = from_other_seeds(Deep, rank)
+    parallel = DDP(sd.wrap(model))
+    train_beside(parallel, model, dense_twin(first), rank, size, sd.optim.SGD, torch.optim.SGD)
+    parallel(batches(1)[0]).backward()
+    assert type(model.early.grad) is sd.SparseTensor
 
 
 @on_ranks(2)

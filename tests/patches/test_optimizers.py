@@ -97,3 +97,89 @@ def test_a_parameter_that_was_wrapped_by_itself():
         print(p.to_dense().round(decimals=4).tolist())
     """
     assert run_python(script) == "[[0.75, 0.0], [0.0, 0.75]]\n"
+
+
+def sparse_model():
+    model = nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Linear(4, 4)).double()
+    model[1].weight = nn.Parameter(model[1].weight.detach().to_sparse_csr())
+    return sd.wrap(model)
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam, optim.Adafactor, optim.Adagrad])
+def test_the_user_s_code_sees_the_real_optimizer_in_stock_order(kind):
+    model, seen = sparse_model(), []
+    parameters = list(model.parameters())
+
+    def note(when, given):
+        assert given is optimizer
+        assert list(map(id, given.param_groups[0]["params"])) == list(map(id, parameters))
+        seen.append((when, type(parameters[0].grad).__name__))
+
+    class Own(kind):
+        def step(self, closure):
+            note("subclass", self)
+            return super().step(closure)
+
+    def closure():
+        note("closure", optimizer)
+        model(torch.tensor([1, 2])).sum().backward()
+        return 7
+
+    optimizer = Own(parameters, lr=0.1)
+    with optimizer.register_step_pre_hook(lambda o, *_: note("pre", o)):
+        optimizer.register_step_post_hook(lambda o, *_: note("post", o))
+        assert optimizer.step(closure) == 7
+    assert list(dict.fromkeys(seen)) == [  # torch runs the hooks for each class that has had an instance
+        ("pre", "NoneType"),
+        ("subclass", "NoneType"),
+        ("closure", "NoneType"),
+        ("post", "SparseTensor"),
+    ]
+
+
+def test_a_hook_warms_the_rate_up():
+    model = sd.wrap(nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True))
+    optimizer = optim.Adam(model.parameters(), lr=1.0)
+    optimizer.register_step_pre_hook(lambda o, *_: o.param_groups[0].update(lr=0.001))
+    model(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    close(model.weight, torch.tensor([[0], [-0.001], [0]]))
+
+
+def test_a_step_that_raises_puts_everything_back():
+    model = sparse_model()
+    optimizer = optim.SparseAdam(parameters := list(model.parameters()))
+    model(torch.tensor([1, 2])).sum().backward()
+    gradients = [p.grad for p in parameters]
+    with pytest.raises(RuntimeError, match="does not support dense"):
+        optimizer.step()
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, parameters))
+    assert all(p.grad is grad for p, grad in zip(parameters, gradients, strict=True))
+    assert set(map(id, optimizer.state)) <= set(map(id, parameters))
+
+
+def test_optimizers_from_before_the_first_wrap():
+    script = """
+        import sys, torch, sparse_dispatch as sd
+        class Mine(torch.optim.Adam): pass
+        model = torch.nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
+        step = Mine(model.parameters(), lr=0.25).step
+        sd.wrap(model)
+        step(lambda: model(torch.tensor([1])).sum().backward())
+        hooks = sys.modules["torch.optim.optimizer"]
+        print(model.weight.round(decimals=4).tolist(), len(hooks._global_optimizer_pre_hooks))
+    """
+    assert run_python(script) == "[[0.0], [-0.25]] 0\n"
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SGD, optim.Muon])
+def test_compiled_steps(kind, fresh_compiler):
+    model, graphs = sd.wrap(nn.Embedding(20, 4, sparse=True).double()), []
+    dense, twin, batches = dense_twin(model), dense_twin(model), torch.randint(20, (3, 9))
+    train(twin, kind(twin.parameters(), lr=0.05), batches)
+    for m in (dense, model):
+        optimizer = kind(m.parameters(), lr=0.05)
+        optimizer.step = torch.compile(optimizer.step, backend=lambda g, _: graphs.append(g) or g)
+        train(m, optimizer, batches)
+        assert len(graphs) == 1  # of the dense step
+    close(model.weight, twin.weight)

@@ -13,7 +13,6 @@ from sparse_dispatch._backend.dynamo import graphs, inputs, variables
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
-from sparse_dispatch._embeddings.table import Table
 from sparse_dispatch._patches.manifest import DYNAMO
 from sparse_dispatch._patches.patching import Edit, calling, patch, wrapping
 from sparse_dispatch._patches.usage import counted
@@ -76,9 +75,6 @@ def _edits(backend: object) -> Iterator[Edit]:
             return inputs.input_variable(self, value)
         return original(self, value)
 
-    def infer_subclass_type(original: Any, value: Any) -> Any:
-        return None if type(value) is Table else original(value)  # lookups are found in the graph instead
-
     # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
     def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_sparse_lookup(node) and _compiles_with(tx, backend):
@@ -115,7 +111,6 @@ def _edits(backend: object) -> Iterator[Edit]:
         DYNAMO,
         calling,
         wrap=wrap,
-        infer_subclass_type=infer_subclass_type,
         get_fake_value=get_fake_value,
         construct_tensor_variable=construct,
         call_user_compiler=compile_graph,
