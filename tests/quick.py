@@ -6,6 +6,8 @@ from collections import defaultdict
 
 # How many cases of each test, spread evenly over its parameters.
 CASES = {
+    "aliases": {"a_native_input_changes_as_in_eager_mode": 3, "writes_through_views_have_their_gradients": 1},
+    "assignment": {"compiled": 0, "numbers_dense_and_sparse_values": 3, "batched_and_hybrid": 2},
     "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
     "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},
     "broadcasting": {
@@ -49,7 +51,14 @@ CASES = {
         "a_hot_row": 3,
     },
     "fuse_epilogues": {"activations_leave_no_pointwise_node": 1, "near_misses": 2},
-    "fuzz": {"eager": 1, "lowered": 3, "compiled": 1, "a_constant_whose_size_depends_on_the_data": 0},
+    "fuzz": {
+        "eager": 1,
+        "lowered": 3,
+        "eager_writes": 1,
+        "lowered_writes": 1,
+        "compiled": 1,
+        "a_constant_whose_size_depends_on_the_data": 0,
+    },
     "gpu_machine": {"every_gpu_test_is_collected_with_only_torch_triton_and_pytest": 0},
     "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1},
     "huge": {"a_million_squared": 30},

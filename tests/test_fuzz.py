@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fuzz.programs import check
+from fuzz.writes import check_writes
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
@@ -20,6 +21,17 @@ def test_lowered(seed):
 @pytest.mark.parametrize("seed", range(8, 12))
 def test_compiled(seed):
     check("compiled", seed)
+
+
+@pytest.mark.parametrize("first", range(0, 200, 40))
+def test_eager_writes(first):
+    for seed in range(first, first + 40):
+        check_writes("eager", seed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lowered_writes(seed):
+    check_writes("lowered", seed)
 
 
 def test_a_constant_whose_size_depends_on_the_data():

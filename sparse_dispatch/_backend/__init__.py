@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from sparse_dispatch._backend import boundary, inductor, ordering, sampling, tables
+from sparse_dispatch._backend import aliases, boundary, inductor, ordering, sampling, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks
 from sparse_dispatch._core.activation import first_use
 from sparse_dispatch.lowering.kernels.build import has_compiler
@@ -26,11 +26,12 @@ def lower(
         return compile_plain(graph, inputs)  # it may pass messages
     with with_torch_function():
         graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
+        restore_aliases = aliases.keep_aliases(graph)
         sampling.sample_products(graph)
         ordering.order_products(graph)
         inputs, pass_tokens = tables.add_tokens(graph, inputs)
         inputs, adapt = boundary.flatten(graph, inputs)
-        return pass_tokens(adapt(compile_plain(graph, inputs)))
+        return restore_aliases(pass_tokens(adapt(compile_plain(graph, inputs))))
 
 
 class _Backend:

@@ -18,7 +18,6 @@ from torch import Tensor
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
-    count_as_written,
     is_traced,
     is_transformed,
     outside_transforms,
@@ -66,10 +65,45 @@ class Overwrite(torch.autograd.Function):
         return a
 
 
+class LentValues(torch.autograd.Function):
+    """Autograd refuses a write to a view that a Function made, and its use after a write to its base."""
+
+    @staticmethod
+    def forward(values: Tensor) -> Tensor:
+        return values.view_as(values)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
+
+    jvp = backward
+
+
+def lent(a: SparseTensor, values: Tensor) -> Tensor:
+    """The values of `a` for the user, who may not write to them in a way that its history would miss."""
+    if is_transformed(values) or not torch.is_grad_enabled():
+        return values
+    if not values.requires_grad:
+        with torch.no_grad():  # then autograd refuses only a write of something that requires grad
+            return values.view_as(values)
+    # A leaf has no history to miss, and traced values are the history.
+    if a.is_leaf or (a._traced_values and a._traced_values[1] is values):
+        return values
+    with outside_transforms():
+        guarded: Tensor = LentValues.apply(values)
+    return guarded
+
+
 def values_of(a: SparseTensor) -> Tensor:
     """Differentiable. The result may be used only in ways that add duplicates up."""
-    if a._traced_values is not None and (tracks_gradient(a) or is_transformed(a._traced_values)):
-        return a._traced_values
+    if a._traced_values is not None:
+        stored, traced = a._traced_values
+        if stored is a._stored and (tracks_gradient(a) or is_transformed(traced)):
+            return traced
     if not tracks_gradient(a):
         return a._stored
     with outside_transforms():
@@ -84,23 +118,19 @@ def from_values(pattern: Pattern, values: Tensor) -> SparseTensor:
         values = values.resolve_conj().resolve_neg()
     if is_transformed(values):
         a = SparseTensor._holding(Contents(pattern, values.detach()))
-        a._traced_values = values
+        a._traced_values = a._stored, values
         return a
     if not tracks_gradient(values):
         return SparseTensor._holding(Contents(pattern, values.detach() if values.requires_grad else values))
     with outside_transforms():
         a = FromValues.apply(pattern, values)
     if is_traced(values):
-        a._traced_values = values
+        a._traced_values = a._stored, values
     return a
 
 
 def record_overwrite(a: SparseTensor, values: Tensor) -> None:
     """Tells autograd that `a` was changed in place to hold a copy of `values`."""
-    if is_transformed(values):
-        a._traced_values = values
-    elif tracks_gradient(a) or tracks_gradient(values):
+    if not is_transformed(values) and (tracks_gradient(a) or tracks_gradient(values)):
         Overwrite.apply(a, values)
-        a._traced_values = values if is_traced(values) else None
-    elif not is_traced(values):
-        count_as_written(a)
+    a._traced_values = (a._stored, values) if is_traced(values) or is_transformed(values) else None

@@ -11,7 +11,7 @@ from sparse_dispatch._core import fallback
 from sparse_dispatch._core.autograd import tracks_gradient
 from sparse_dispatch._core.inplace import become, overwrite, write_out
 from sparse_dispatch._core.native import wrap_tensor
-from sparse_dispatch._core.registry import COLLECTIVES, RULES, RULES_BELOW_AUTOGRAD
+from sparse_dispatch._core.registry import ALIASING, COLLECTIVES, RULES, RULES_BELOW_AUTOGRAD
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
     aten_name,
@@ -38,7 +38,7 @@ _IN_PLACE_OPERATORS = {
     "__ifloordiv__": "floor_divide_",
 }
 # Their rules need a native tensor itself.
-_ACTING_ON_SELF = ("add_", "sub_", "subtract_", "copy_", "data.__set__", "backward")
+_ACTING_ON_SELF = ("add_", "sub_", "subtract_", "copy_", "data.__set__", "backward", "__setitem__")
 _OTHER_MUTATORS = ("__setitem__", "__ilshift__", "__irshift__")
 _CHANGING_SHAPE = ("t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_")
 
@@ -63,6 +63,8 @@ def _name_of(func: Callable[..., Any]) -> str:
         descriptor = func.__self__  # type: ignore[attr-defined]
         return f"{getattr(descriptor, '__name__', None) or descriptor.fget.__name__}.{name}"
     module = getattr(func, "__module__", None) or "torch"
+    if module == "torch.nn.init":
+        return f"nn.init.{name}"
     if module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
         return f"{module}.{name}"
     return _IN_PLACE_OPERATORS.get(name, name)
@@ -111,7 +113,8 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
         operands[0] = args[0]
     options = {_NUMPY_KEYWORDS.get(key, key): _wrapped(value) for key, value in kwargs.items()}
     rule, target = RULES.get(name), kwargs.get("out")
-    options.pop("out", None)
+    if name != "eye":  # whose only sparse argument it is
+        options.pop("out", None)
     in_place = options.pop("inplace", False)
     if name.endswith("_") and not name.endswith("__"):
         # An in-place form may have a rule of its own, for the arguments that it is quicker on.
@@ -131,6 +134,8 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
     if result is NotImplemented:
         return _fall_back(name, func, args, kwargs)
     if target is None:
+        if name in ALIASING and operands and isinstance(operands[0], SparseTensor):
+            return ALIASING[name](result, operands[0])
         return result
     if name in _CHANGING_SHAPE:
         return become(name, target, result)

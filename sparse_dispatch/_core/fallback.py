@@ -71,7 +71,7 @@ def listening(listener: Callable[[Fallback], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def _users_stack_level() -> int:
+def users_stack_level() -> int:
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
         "sparse_dispatch",
@@ -90,7 +90,7 @@ def announce(fallback: Fallback) -> None:
         raise FallbackError(f"{problem}, and strict() forbids falling back to {route}")
     if operation not in _warned:
         warnings.warn(
-            f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=_users_stack_level()
+            f"{problem}, so it falls back to {route}", FallbackWarning, stacklevel=users_stack_level()
         )
         _warned.add(operation)
 

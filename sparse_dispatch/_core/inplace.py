@@ -5,33 +5,127 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from sparse_dispatch._core.autograd import record_overwrite, tracks_gradient, values_of
-from sparse_dispatch._core.entries import in_format, to_dense
+from sparse_dispatch._core.autograd import from_values, record_overwrite, tracks_gradient, values_of
+from sparse_dispatch._core.entries import coalesced, in_format, to_dense
 from sparse_dispatch._core.fallback import NotTraceable
 from sparse_dispatch._core.layout import COO, is_sparse
-from sparse_dispatch._core.listing import with_sparse_dims
+from sparse_dispatch._core.lost_writes import expect_read
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
+from sparse_dispatch._core.sampling import sample
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._core.views import ViewContents, link_of, live_views, stored_like
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.torch_internals import is_traced, is_transformed, surely
+from sparse_dispatch.lowering.torch_internals import (
+    count_as_written,
+    is_readable,
+    is_traced,
+    is_transformed,
+    surely,
+)
+
+
+def _base_of(a: SparseTensor) -> SparseTensor:
+    return link.base if (link := link_of(a)) else a
+
+
+def _changes_history(target: SparseTensor, values: Tensor) -> bool:
+    return any(map(tracks_gradient, (target, _base_of(target), values))) or any(
+        map(is_transformed, (target._stored, values))
+    )
+
+
+def can_write_values(target: SparseTensor, values: Tensor) -> bool:
+    """Whether it is enough to put `values` into the stored ones, and to call `record_write`."""
+    return target._contents.shares_values and not _changes_history(target, values)
+
+
+def record_write(target: SparseTensor) -> None:
+    root = target._contents.root
+    root.writes += 1
+    if is_traced(root.values):
+        for view in live_views(root):  # now, while Dynamo expects new sizes
+            cast(ViewContents, view._contents).update()
+        return
+    for a in (target, _base_of(target), *live_views(root)):
+        count_as_written(a)
+    if root.is_selection:
+        expect_read(root)
+
+
+def _require_writable(name: str, target: SparseTensor, values: Tensor) -> None:
+    link, base = link_of(target), _base_of(target)
+    if any(tracks_gradient(a) and a.is_leaf for a in (target, base)):
+        what = "a leaf tensor" if target.is_leaf and tracks_gradient(target) else "a view of a leaf tensor"
+        raise RuntimeError(f"{name}: {what} that requires grad cannot be changed in place")
+    if link and not link.has_history and (tracks_gradient(base) or tracks_gradient(values)):
+        raise RuntimeError(
+            f"{name}: no gradient can pass through a write to a view that was taken under no_grad; take the "
+            "view again"
+        )
+
+
+def _renew_history(a: SparseTensor, whole: SparseTensor) -> None:
+    """`a` is a view of what `whole` holds."""
+    contents = cast(ViewContents, a._contents)
+    current = contents.from_root(whole)
+    contents.hold(current._pattern, current._stored)
+    record_overwrite(a, values_of(current))
+
+
+def _renew_view(view: SparseTensor, rewritten: SparseTensor | None, has_new_entries: bool) -> None:
+    """If its base is the one whose history was `rewritten`, or if its gradient has other entries to reach."""
+    link = link_of(view)
+    if not (link and link.has_history) or (view.is_leaf and view.requires_grad):
+        return
+    base = link.base
+    if base is rewritten or (
+        has_new_entries and base.requires_grad and not torch.is_inference_mode_enabled()
+    ):
+        with torch.enable_grad():
+            _renew_history(view, base._contents.to_root(base))
 
 
 def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
+    """See Note [Views]."""
     if not isinstance(result, SparseTensor):
         raise OperandError(f"{name}: the result is dense and cannot be written into a sparse tensor")
-    if target.is_leaf and tracks_gradient(target):
-        raise RuntimeError(f"{name}: a leaf tensor that requires grad cannot be changed in place")
-    result = cast(SparseTensor, result.to(target.dtype))
-    result = in_format(with_sparse_dims(result, target._sparse_dims), target._pattern.format)
-    contents, values = target._contents, values_of(result).to(target._stored)
-    same_pattern = result._pattern.same_as(contents.pattern)
-    if contents.is_graph_input and (not same_pattern or tracks_gradient(target) or tracks_gradient(values)):
-        raise NotTraceable(f"{name} changes the pattern or the history of a graph's sparse input")
-    if same_pattern and not is_transformed(values):
+    result = stored_like(cast(SparseTensor, result.to(target.dtype)), target._pattern)
+    _require_writable(name, target, values := values_of(result))
+    contents, root, base = target._contents, target._contents.root, _base_of(target)
+    keeps_pattern = result._pattern.same_as(contents.pattern)
+    if keeps_pattern and can_write_values(target, values):
         contents.values.copy_(values.detach())
+        return record_write(target)
+
+    changes_history = _changes_history(target, values)
+    if contents is not root:
+        result = contents.to_root(result)
+        if not result._pattern.same_as(root.pattern) and root.pattern.is_coalesced:
+            result = (
+                from_values(root.pattern, sample(result, root.pattern))
+                if keeps_pattern
+                else coalesced(result)
+            )
+        keeps_pattern, values = result._pattern.same_as(root.pattern), values_of(result)
+    if root.is_graph_input and (changes_history or not keeps_pattern):
+        raise NotTraceable(f"{name} changes the pattern or the history of a graph's sparse input")
+    values = values.to(root.values)
+    # Traced values carry their history, so there a new history needs new values.
+    in_place = keeps_pattern and not (changes_history and not is_readable(values))
+    if in_place:
+        root.values.copy_(values.detach())
     else:
-        contents.pattern, contents.values = result._pattern.to(values.device), values.detach().clone()
-    record_overwrite(target, values)
+        values = values.clone()
+        root.pattern, root.values = result._pattern.to(values.device), values.detach()
+
+    if changes_history:
+        whole = base if base._contents is root else SparseTensor._holding(root)
+        record_overwrite(whole, values)
+        if whole is not base:
+            _renew_history(base, whole)
+    for view in live_views(root):
+        _renew_view(view, base if changes_history else None, has_new_entries=not in_place)
+    record_write(target)
 
 
 def _overwrite_native(name: str, target: Tensor, result: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ RULES: dict[str, Rule] = {}
 RULES_BELOW_AUTOGRAD: dict[str, Rule] = {}
 # For the functions of torch.distributed. They get native sparse tensors as they are, to write into.
 COLLECTIVES: dict[str, Rule] = {}
+# Each gets a rule's result and its sparse first operand, and settles which of the two a write will reach.
+ALIASING: dict[str, Rule] = {}
 
 
 def implements(*names: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ class Contents:
 
     is_graph_input = False
     is_table_gradient = False
+    is_selection = False  # a copy, where a dense tensor would give a view
+    views: "WeakValueDictionary[int, SparseTensor] | None" = None  # see Note [Views]
+    writes = 0
     broadcast_from: Any = None  # see Note [Broadcasts in graphs]
     # Computes the pattern and the values when either is first read; see Note [Pending gradients].
     pending: Callable[[], tuple[Pattern, Tensor]] | None = None
@@ -28,6 +32,21 @@ class Contents:
     def __init__(self, pattern: Pattern, values: Tensor) -> None:
         self.pattern = pattern
         self.values = values  # nnz x the dense dimensions; never requires grad
+
+    @property
+    def root(self) -> "Contents":
+        return self
+
+    @property
+    def shares_values(self) -> bool:
+        """With the root."""
+        return True
+
+    def from_root(self, a: "SparseTensor") -> "SparseTensor":
+        return a
+
+    def to_root(self, a: "SparseTensor") -> "SparseTensor":
+        return a
 
     @staticmethod
     def deferred(pending: Callable[[], tuple[Pattern, Tensor]]) -> "Contents":
@@ -66,7 +85,9 @@ class SparseTensor(Tensor):
 
     _contents: Contents
     _by_rule: Callable[..., Any]
-    _traced_values: Tensor | None = None  # see Note [Gradients of values]
+    _link: Any = None  # see Note [Views]
+    # The stored values, and the same with their history; see Note [Gradients of values].
+    _traced_values: tuple[Tensor, Tensor] | None = None
     # In a state dict, so that its file loads where this package is not installed. Putting a native tensor
     # there instead would break `deepcopy`.
     _is_saved_natively = False

@@ -62,7 +62,8 @@ class Keeper:
                 x.grad = None
         if isinstance(x, SparseTensor):
             self._undo.callback(setattr, x, "_contents", x._contents)
-            self._undo.callback(_refill, vars(x._contents), dict(vars(x._contents)))
+            for contents in (x._contents, x._contents.root):
+                self._undo.callback(_refill, vars(contents), dict(vars(contents)))
 
     @staticmethod
     def _set_grad(x: Tensor, grad: Tensor | None) -> None:

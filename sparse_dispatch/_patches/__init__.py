@@ -14,9 +14,17 @@ from sparse_dispatch._core.activation import first_shard, first_use
 # cached, and the next call goes on to the other features.
 @functools.cache
 def _install() -> None:
-    from sparse_dispatch._patches import collate, flop_counter, func, lookups, masked, optimizers
+    from sparse_dispatch._patches import (
+        collate,
+        flop_counter,
+        func,
+        initialisers,
+        lookups,
+        masked,
+        optimizers,
+    )
 
-    for patched in (func, masked, optimizers, lookups, collate, flop_counter):
+    for patched in (func, masked, optimizers, lookups, initialisers, collate, flop_counter):
         patched.install()
     if dist.is_available():
         from sparse_dispatch._patches import ddp, deepspeed

@@ -65,6 +65,16 @@ LOOKUPS = Feature(
     ),
     adds=("torch:ops.aten.embedding_sparse_backward",),
 )
+INIT = Feature(
+    "nn.init",
+    _FIRST_USE,
+    "zeros_ drops a sparse weight's pattern, and ones_ and trunc_normal_ may refuse one; use values().",
+    (
+        "torch.nn.init:_no_grad_fill_(tensor, val)",
+        "torch.nn.init:_no_grad_zero_(tensor)",
+        "torch.nn.init:_no_grad_trunc_normal_(tensor, mean, std, a, b)",
+    ),
+)
 FLOP_COUNTER = Feature(
     "FlopCounterMode",
     f"{_FIRST_USE}, once it is imported",

@@ -3,7 +3,9 @@
 from sparse_dispatch._rules import (  # noqa: F401
     accessors,
     accumulation,
+    aliases,
     arithmetic,
+    assignment,
     attention,
     broadcasting,
     conversions,
@@ -12,6 +14,7 @@ from sparse_dispatch._rules import (  # noqa: F401
     einsum,
     extremes,
     indexing,
+    initialisers,
     joining,
     masked,
     masking,

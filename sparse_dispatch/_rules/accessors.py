@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from sparse_dispatch._core import compressed
-from sparse_dispatch._core.autograd import values_of
+from sparse_dispatch._core.autograd import lent, values_of
 from sparse_dispatch._core.entries import coalesced, to_dense
 from sparse_dispatch._core.fallback import NotTraceable
 from sparse_dispatch._core.layout import COO
@@ -44,13 +44,13 @@ def values(a: SparseTensor) -> Tensor:
     # A function of single duplicates has no gradient as a sparse tensor; see Note [Gradients of values].
     if not is_traced(stored) and coalesced(SparseTensor._holding(a._contents))._pattern.nnz != a._pattern.nnz:
         _require_coalesced("values", a)
-    return compressed.native_values(a._pattern, stored)
+    return compressed.native_values(a._pattern, lent(a, stored))
 
 
 @implements("_values")
 def raw_values(a: SparseTensor) -> Tensor:
     a = _evened("values", a)
-    return compressed.native_values(a._pattern, a._stored.detach())
+    return compressed.native_values(a._pattern, lent(a, a._stored.detach()))
 
 
 @implements("indices")

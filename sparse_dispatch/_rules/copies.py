@@ -43,6 +43,7 @@ def view_as_itself(a: SparseTensor, shape: list[int]) -> SparseTensor:
 
 @implements("detach_")
 def detach_in_place(a: SparseTensor) -> Tensor:
+    a._link = None
     with without_torch_function():
         return a.detach_()
 

@@ -1,4 +1,4 @@
-"""Picking slices and entries. The result is a copy, and nothing can be assigned through an index."""
+"""Picking slices and entries. The result is a copy; `assignment.py` writes through an index."""
 
 import dataclasses
 import math
@@ -97,14 +97,14 @@ def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor], from_end: 
     return to_dense(picked) if len(dims) > 1 and not others and isinstance(picked, SparseTensor) else picked
 
 
-def _require_integers(name: str, index: Tensor) -> None:
+def require_integers(name: str, index: Tensor) -> None:
     if index.dtype not in INDICES:
         raise IndexError(f"{name}: an index must be int32, int64 or bool, not {index.dtype}")
 
 
 @implements("index_select")
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    _require_integers("index_select", index)
+    require_integers("index_select", index)
     if index.dim() > 1:
         raise IndexError(f"index_select: the index must be 1-D, not {index.dim()}-D")
     index = index.to_dense().flatten()
@@ -151,7 +151,7 @@ def nonzero(input: SparseTensor, *, as_tuple: bool = False) -> Any:
     return ids if as_tuple else torch.stack(ids, 1)
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
@@ -169,10 +169,10 @@ def _normalised(item: Any) -> Any:
     return operator.index(item) if index.dim() == 0 and index.dtype != torch.bool else index
 
 
-def _spelled_out(key: Any, rank: int) -> list[Any]:
+def spelled_out(key: Any, rank: int) -> list[Any]:
     """Without an ellipsis."""
     items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(item.dim() if _is_mask(item) else 1 for item in items if item is not None and item is not ...)
+    used = sum(item.dim() if is_mask(item) else 1 for item in items if item is not None and item is not ...)
     dots = [i for i, item in enumerate(items) if item is ...]
     if used > rank or len(dots) > 1:
         raise IndexError(f"index: too many indices for a tensor with {rank} dimensions")
@@ -196,14 +196,14 @@ def _slice(x: Any, dim: int, item: slice) -> Any:
 def getitem(input: Tensor, key: Any) -> Tensor:
     x: Any = input
     dim, indices = 0, dict[int, Tensor]()
-    for item in _spelled_out(key, input.dim()):
+    for item in spelled_out(key, input.dim()):
         if item is None:
             x, dim = x.unsqueeze(dim), dim + 1
         elif isinstance(item, slice):
             x, dim = _slice(x, dim, item), dim + 1
         elif not isinstance(item, Tensor):
             x = x.select(dim, item)
-        elif _is_mask(item):
+        elif is_mask(item):
             x, item = (x, item) if item.dim() else (x.unsqueeze(dim), item.reshape(1))
             if any(map(differ, item.shape, x.shape[dim:])):
                 raise IndexError(
@@ -218,7 +218,7 @@ def getitem(input: Tensor, key: Any) -> Tensor:
             indices |= dict(enumerate(where, dim))
             dim += item.dim()
         else:
-            _require_integers("index", item)
+            require_integers("index", item)
             if item.dim():
                 indices[dim], dim = item.to_dense(), dim + 1
             else:

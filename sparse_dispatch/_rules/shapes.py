@@ -1,7 +1,8 @@
-"""Reordering and regrouping dimensions. The result shares the values where it can."""
+"""Reordering and regrouping dimensions. The result is a view, which shares the values where it can."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from sparse_dispatch._core.operands import listed, same_shape, shape_only, wrap_
 from sparse_dispatch._core.pattern import ravel, unravel
 from sparse_dispatch._core.registry import implements
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._core.views import Step, as_view
 from sparse_dispatch._rules.shared.broadcast import before_broadcast, remember_source
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import surely
@@ -35,13 +37,29 @@ def _permuted(a: SparseTensor, order: list[int]) -> SparseTensor:
     return listing.sparse(pattern.format if keeps_matrices else Format())
 
 
+@dataclass
+class _Permute(Step):
+    order: list[int]
+
+    def apply(self, a: SparseTensor) -> Tensor:
+        return _permuted(a, self.order)
+
+    def undo(self, a: SparseTensor) -> Tensor:
+        return _permuted(a, sorted(range(len(self.order)), key=self.order.__getitem__))
+
+    def after(self, earlier: Step) -> tuple[Step, ...]:
+        if isinstance(earlier, _Permute):
+            return (_Permute([earlier.order[dim] for dim in self.order]),)
+        return earlier, self
+
+
 @implements("permute")
 def permute(input: SparseTensor, *order: Any, dims: Sequence[int] | None = None) -> SparseTensor:
     dims = listed(order) if dims is None else dims
     if len(dims) != input.dim():
         raise OperandError(f"permute: {tuple(dims)} does not list the {input.dim()} dimensions of the tensor")
     dims = wrap_dims("permute", dims, input.dim())
-    result = _permuted(input, dims)
+    result: SparseTensor = as_view(_permuted(input, dims), input, _Permute(dims))
     if (source := before_broadcast(input)) is not input:
         remember_source(result, _permuted(source, dims))
     return result
@@ -62,8 +80,21 @@ def t(input: SparseTensor) -> SparseTensor:
 
 implements("T.__get__")(lambda a: permute(a, range(a.dim())[::-1]))
 implements("mT.__get__")(lambda a: transpose(a, -2, -1) if a.dim() else a)
-implements("H.__get__")(lambda a: a.t().conj())
-implements("mH.__get__", "adjoint")(lambda a: a.mT.conj())
+
+
+class _Conjugate(Step):
+    def apply(self, a: SparseTensor) -> Tensor:
+        return a.conj()
+
+    undo = apply
+
+
+def _conjugated(a: Any) -> Any:
+    return as_view(a.conj(), a, _Conjugate()) if a.is_complex() else a
+
+
+implements("H.__get__")(lambda a: _conjugated(a.t()))
+implements("mH.__get__", "adjoint")(lambda a: _conjugated(a.mT))
 
 
 @implements("movedim", "moveaxis")
@@ -115,6 +146,21 @@ def reshaped(a: SparseTensor, shape: Sequence[int]) -> Tensor:
     return listing._replace(values=listing.values.reshape(listing.values.size(0), *dense)).tensor(Format())
 
 
+@dataclass
+class Reshape(Step):
+    old: Sequence[int]
+    new: Sequence[int]
+
+    def apply(self, a: SparseTensor) -> Tensor:
+        return reshaped(a, self.new)
+
+    def undo(self, a: SparseTensor) -> Tensor:
+        return reshaped(a, self.old)
+
+    def after(self, earlier: Step) -> tuple[Step, ...]:
+        return (Reshape(earlier.old, self.new),) if isinstance(earlier, Reshape) else (earlier, self)
+
+
 def _register_reshape(name: str) -> None:
     @implements(name)
     def rule(input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +169,9 @@ def _register_reshape(name: str) -> None:
         shape = getattr(shape_only(input), name)(
             *map(shape_only, args), **{k: shape_only(x) for k, x in kwargs.items()}
         ).shape
-        return reshaped(input, shape) if isinstance(input, SparseTensor) else input.reshape(shape)
+        if not isinstance(input, SparseTensor):
+            return input.reshape(shape)
+        return as_view(reshaped(input, shape), input, Reshape(input.shape, shape))
 
 
 for _name in "reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze".split():  # noqa: SIM905

@@ -74,7 +74,6 @@ def test_refused_writes_change_nothing():
     a = sd.wrap(native.clone())
     assert "result is dense" in message_of(RuntimeError, a.add_, 1)
     assert "no rule for changing" in message_of(NotImplementedError, a.fill_, 1)
-    assert "no rule for changing" in message_of(NotImplementedError, a.__setitem__, 0, 1)
     assert "does not fit" in message_of(RuntimeError, a.copy_, sparse(4, 3))
     assert "leaf" in message_of(RuntimeError, a.requires_grad_().mul_, 2)
     close(a, native)

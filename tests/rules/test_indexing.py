@@ -1,10 +1,9 @@
 import numpy as np
-import pytest
 import torch
 from expecttest import assert_expected_inline
 
 import sparse_dispatch as sd
-from support import CSR, agree, agree_compiled, close, every_kind, in_layout, message_of, sparse
+from support import CSR, agree, agree_compiled, close, dense64, every_kind, in_layout, message_of, sparse
 
 ROWS = torch.tensor([5, 0, 5, -1])
 MASK = torch.arange(48).view(8, 6) % 5 == 0
@@ -35,12 +34,10 @@ def test_a_sparse_mask():
     agree(lambda a, x: x[a > 0] * a.sum(), a, x)
 
 
-def test_a_slice_is_a_copy_and_nothing_is_assigned():
+def test_a_slice_is_a_copy():
     original = sparse(8, 6, kind="csr")
     a = sd.wrap(original.clone())
-    a[2:6].mul_(2)
-    with pytest.raises(NotImplementedError, match="__setitem__"):
-        a[0] = 1
+    close(a[2:6].mul_(2), 2 * dense64(original)[2:6])
     close(a, original)
 
 

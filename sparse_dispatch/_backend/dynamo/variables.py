@@ -13,7 +13,8 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import TensorVariable
 from torch.fx import Node
 
-from sparse_dispatch._backend.dynamo.graphs import is_native
+from sparse_dispatch._backend.constructors import sparse_coo_tensor, sparsify
+from sparse_dispatch._backend.dynamo.graphs import is_native, name_of, sparse_example
 from sparse_dispatch._core.fallback import collect_traced_fallbacks
 from sparse_dispatch._core.layout import COO, CSR
 from sparse_dispatch._core.tensor import SparseTensor
@@ -24,11 +25,31 @@ def _plain_parts(x: Tensor) -> tuple[Tensor, ...]:
     return (x._stored, *x._pattern.index_parts) if isinstance(x, SparseTensor) else (x,)
 
 
+def _is_copy_in_stock(node: Node, result: Any, operands: list[SparseTensor]) -> bool:
+    """Whether our rule shares values where eager mode on native tensors would not let a write through."""
+    if not (isinstance(result, SparseTensor) and is_native(node)):
+        return False
+    contents, layout = result._contents, result._pattern.layout
+    if node.target is sparse_coo_tensor:  # mul_ and add_ give such a tensor new values
+        return True
+    source = next((a for a in operands if a._contents.root is contents.root), None)
+    if source is None or any(a._contents is contents for a in operands):
+        return False
+    # COO has no views, and of the transpositions of the others only that of rows and columns is one.
+    is_transposition = name_of(node) in ("transpose", "swapdims", "swapaxes")
+    return layout == COO or (is_transposition and layout == source._pattern.layout)
+
+
 def run_sparse_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
     pending = tx.output.shape_env.pending_fresh_unbacked_symbols
     earlier = list(pending)
+    operands = [a for a in map(sparse_example, node.all_input_nodes) if a is not None]
+    writes = {a._contents.root: a._contents.root.writes for a in operands}
     with with_torch_function(), collect_traced_fallbacks() as node.meta["sparse_fallbacks"]:
         result = run()
+        if _is_copy_in_stock(node, result, operands):
+            result, node.meta["sparse_copy"] = result.clone(), True
+    node.meta["sparse_writes"] = [root for root, count in writes.items() if root.writes != count]
     # Dynamo insists that each data-dependent size that a call makes can be read off its result.
     tensors = [t for x in leaves(result) if isinstance(x, Tensor) for t in _plain_parts(x)]
     sizes: list[Any] = [size for t in tensors for size in t.shape]
@@ -98,6 +119,11 @@ class SparseVariable(TensorVariable):
         if name in ("is_coalesced", "sparse_dim", "dense_dim"):
             with with_torch_function():
                 return ConstantVariable.create(getattr(self._example, name)())
+        is_plain_coo = self._example._pattern.layout == COO and not self._example.requires_grad
+        if name == "to_sparse_csr" and is_plain_coo and is_native(self.proxy.node):
+            return call_in_graph(
+                tx, sparsify, name, self, *args, **kwargs
+            )  # shares the values, as stock does
         if name in ("register_hook", "retain_grad", "requires_grad_", "backward"):
             # See Note [Gradients of values].
             unimplemented(
