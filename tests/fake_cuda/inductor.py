@@ -12,6 +12,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 
 import sparse_dispatch as sd
+from ptx import driver
 from sparse_dispatch._backend import inductor
 
 H100 = SimpleNamespace(
@@ -43,6 +44,7 @@ _ANSWERS = {
 
 
 def pretend_to_have_a_gpu():
+    driver.install()  # tracing a Triton kernel asks for its target
     for name, answer in _ANSWERS.items():
         mock.patch(name, lambda *_, answer=answer, **__: answer).start()
     CudaInterface.get_device_properties = torch.cuda.get_device_properties
@@ -84,7 +86,7 @@ def generated_code(model, inputs, **options):
 
 
 _CALL = re.compile(
-    r"^ +(?:\w+ = )?(?:(triton)_\w+\.run|(\w+)\.run|extern_kernels\.(\w+)|(cpp)_\w+|(?:torch\.ops\.\w+|aten)\.(\w+)[.\w]*)\("
+    r"^ +(?:\w+ = )?(?:(triton|cpp)_[.\w]+|(\w+)\.run|(?:extern_kernels|torch\.ops\.\w+|aten)\.(\w+)[.\w]*)\("
     r"|self\.partitions\[(\d+)\]",
     re.MULTILINE,
 )

@@ -67,8 +67,8 @@ class Decoder {
         {"atom", &Decoder::atomic}, {"red", &Decoder::atomic},
         {"mov", &Decoder::move}, {"cvta", &Decoder::move}, {"cvt", &Decoder::convert},
         {"setp", &Decoder::compare}, {"shfl", &Decoder::shuffle}, {"redux", &Decoder::reduce},
-        {"vote", &Decoder::vote}, {"ldmatrix", &Decoder::matrix_access}, {"stmatrix", &Decoder::matrix_access},
-        {"mma", &Decoder::matrix_product},
+        {"vote", &Decoder::vote}, {"mma", &Decoder::matrix_product},
+        {"ldmatrix", &Decoder::matrix_access}, {"stmatrix", &Decoder::matrix_access},
     };
     auto family = families.find(name);
     bool is_real = type.is_float() && name != "selp";
@@ -255,13 +255,15 @@ class Decoder {
   }
 
   Action convert() {
-    if (has("rna") && has("tf32")) return lanewise([](u64 a, u64, u64, u64) { return (a + 0x1000) & ~0x1fffull; });
+    if (has("rna") && has("tf32"))
+      return lanewise([](u64 a, u64, u64, u64) { return (a + 0x1000) & ~0x1fffull; });
     if (types.size() != 2) return {};
     Type to = types[0], from = types[1];
     bool whole = take_rounding(), flushes = has("ftz"), saturates = to.is_float() && has("sat");
     auto one = [=](u64 raw) -> u64 {
       if (!from.is_float() && !to.is_float()) return to.extended(from.extended(raw));
-      if (!from.is_float()) return to.encoded(to.bits == 32 ? float(from.integer(raw)) : double(from.integer(raw)));
+      if (!from.is_float())
+        return to.encoded(to.bits == 32 ? float(from.integer(raw)) : double(from.integer(raw)));
       double value = from.real(flushes ? from.flushed(raw) : raw);
       if (whole) value = std::nearbyint(value);
       if (to.is_float()) return to.encoded(saturates ? std::fmin(std::fmax(value, 0), 1) : value);
@@ -275,12 +277,12 @@ class Decoder {
   Action compare() {
     enum { LESS = 1, EQUAL = 2, MORE = 4, UNORDERED = 8 };
     static const std::map<std::string, int> relations = {
-        {"lt", LESS}, {"le", LESS | EQUAL}, {"eq", EQUAL}, {"ne", LESS | MORE}, {"ge", MORE | EQUAL}, {"gt", MORE},
-        {"lo", LESS}, {"ls", LESS | EQUAL}, {"hs", MORE | EQUAL}, {"hi", MORE},
-        {"na", 0}, {"nu", LESS | EQUAL | MORE},
+        {"lt", LESS}, {"le", LESS | EQUAL}, {"eq", EQUAL}, {"ne", LESS | MORE},
+        {"ge", MORE | EQUAL}, {"gt", MORE}, {"lo", LESS}, {"ls", LESS | EQUAL},
+        {"hs", MORE | EQUAL}, {"hi", MORE}, {"na", 0}, {"nu", LESS | EQUAL | MORE},  // nan and num
     };
-    std::string word = take({"lt", "le", "eq", "ne", "ge", "gt", "lo", "ls", "hs", "hi", "ltu", "leu", "equ", "neu",
-                             "geu", "gtu", "nan", "num"});
+    std::string word = take({"lt", "le", "eq", "ne", "ge", "gt", "lo", "ls", "hs", "hi",
+                             "ltu", "leu", "equ", "neu", "geu", "gtu", "nan", "num"});
     if (word.empty() || x.size() != 3 || int(x[0].size()) != type.count) return {};
     int holds = relations.at(word.substr(0, 2)) | (word.size() == 3 && word != "num" ? UNORDERED : 0);
     return [=, x = x, t = type, flushes = has("ftz")](Warp& w) {
@@ -304,7 +306,7 @@ class Decoder {
         {"ex2", REAL(std::exp2(a))}, {"lg2", REAL(std::log2(a))},
         {"sin", REAL(std::sin(a))}, {"cos", REAL(std::cos(a))},
     };
-    if (!functions.count(name) || take_rounding() || ((name == "min" || name == "max") && x.size() != 3)) return {};
+    if (!functions.count(name) || take_rounding() || x.size() > (name == "fma" ? 4 : 3)) return {};
     ignore({"approx", "full"});
     auto function = functions.at(name);
     if (name == "fma" && type.bits == 32) function = REAL(std::fmaf(a, b, c));  // which rounds once
@@ -328,7 +330,14 @@ class Decoder {
     return result;
   }
 
-  static u64 reversed_bits(u64 a, int bits) { return bits ? (a & 1) << (bits - 1) | reversed_bits(a >> 1, bits - 1) : 0; }
+  static u64 reversed_bits(u64 a, int bits) {
+    return bits ? (a & 1) << (bits - 1) | reversed_bits(a >> 1, bits - 1) : 0;
+  }
+
+  static u64 bit_field(Type t, u64 a, uint8_t start, uint8_t length) {
+    return length ? Type{std::min<int>(length, 64), t.is_signed}.extended(t.integer(a) >> start) : 0;
+  }
+
   static u64 low_bits(u64 count) { return count > 63 ? ~0ull : (1ull << count) - 1; }
 
   Action add_with_carry(bool reads, bool writes) {
@@ -380,7 +389,7 @@ class Decoder {
     INTEGER("popc", __builtin_popcountll(t.truncated(a)));
     INTEGER("clz", t.truncated(a) ? __builtin_clzll(a << (64 - t.bits)) : t.bits);
     INTEGER("brev", reversed_bits(a, t.bits));
-    INTEGER("bfe", uint8_t(c) ? (Type{std::min<int>(uint8_t(c), 64), t.is_signed}.extended(t.integer(a) >> uint8_t(b))) : 0);
+    INTEGER("bfe", bit_field(t, a, b, c));
     INTEGER("bfi", (b & ~(low_bits(uint8_t(d)) << uint8_t(c))) | (a & low_bits(uint8_t(d))) << uint8_t(c));
     INTEGER("prmt", permuted_bytes(b << 32 | uint32_t(a), c));
     return {};
@@ -396,7 +405,10 @@ class Decoder {
       EACH_LANE(w) {
         int step = w[x[2]][lane] & 31, segment = w[x[3]][lane] >> 8 & 31, first = lane & segment;
         int limit = first | (w[x[3]][lane] & 31 & ~segment);
-        int source = how == 'b' ? lane ^ step : how == 'i' ? first | (step & ~segment) : how == 'u' ? lane - step : lane + step;
+        int source = how == 'b'   ? lane ^ step
+                     : how == 'i' ? first | (step & ~segment)
+                     : how == 'u' ? lane - step
+                                  : lane + step;
         bool is_valid = how == 'u' ? source >= limit : source <= limit;
         w[x[0]][lane] = values[is_valid ? source : lane];
         if (x[0].size() > 1) w[x[0][1]][lane] = is_valid;

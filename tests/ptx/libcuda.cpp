@@ -204,7 +204,8 @@ int cuFuncGetAttribute(int* value, int attribute, Kernel*) {
 // Those of an H100.
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   enum { WARP_SIZE = 10, REGISTERS = 12, PROCESSORS = 16, MAJOR = 75, SHARED_BYTES = 97 };
-  std::map<int, int> values = {{WARP_SIZE, 32}, {REGISTERS, 65536}, {PROCESSORS, 132}, {MAJOR, 9}, {SHARED_BYTES, 232448}};
+  std::map<int, int> values = {
+      {WARP_SIZE, 32}, {REGISTERS, 65536}, {PROCESSORS, 132}, {MAJOR, 9}, {SHARED_BYTES, 232448}};
   return *value = values[attribute], SUCCESS;
 }
 

@@ -66,7 +66,8 @@ class Memory {
       History& past = history(is_shared, address + i);
       bool by_another_lane = past.write.step == now.step && !now.atomic;
       if (changes && (by_another_lane || races(past.write))) throw race(is_shared, "two stores");
-      if (changes && (races(past.read) || races(past.other_read))) throw race(is_shared, "a load and a store");
+      if (changes && (races(past.read) || races(past.other_read)))
+        throw race(is_shared, "a load and a store");
       if (changes || !past.changed) past.write = now;
       past.changed |= changes;
     }
@@ -111,7 +112,9 @@ class Memory {
 
   uint8_t* locate(bool is_shared, u64 address, u64 bytes, const char* verb) {
     check_alignment(address, bytes);
-    auto within = [&](u64 begin, u64 size) { return address - begin < size && address - begin + bytes <= size; };
+    auto within = [&](u64 begin, u64 size) {
+      return address >= begin && size >= bytes && address - begin <= size - bytes;
+    };
     if (is_shared) {
       if (within(0, shared.size())) return &shared[address];
       throw Fault(verb + std::string(" out of bounds in shared memory"));

@@ -1,5 +1,5 @@
 """What `pytest --ptx` adds. Tests that would use Triton's interpreter run compiled kernels instead, and so do
-those of the fusions.
+those of the fusions, and those that take any `device`.
 """
 
 import zlib
@@ -24,11 +24,23 @@ def _tests_a_fusion(item):
     return PASSES in item.path.parents and item.path.parent.name != "workarounds"
 
 
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_moved_to_the_gpu_path(item):
+    """The processes of a distributed test would not follow."""
+    is_for_any_device = _parameters(item).get("device") == "cpu" and item.path.parent.name != "distributed"
+    return is_for_any_device or _tests_a_fusion(item)
+
+
 def _takes_the_gpu_path(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if "interpreted" in item.fixturenames or "interpreter" in map(parameters.get, ("gpu", "target")):
-        return True
-    return _tests_a_fusion(item) or (item.path.parent == HERE and item.path.name != "test_sample.py")
+    return (
+        "interpreted" in item.fixturenames
+        or "interpreter" in map(_parameters(item).get, ("gpu", "target"))
+        or _is_moved_to_the_gpu_path(item)
+        or (item.path.parent == HERE and item.path.name != "test_sample.py")
+    )
 
 
 def pytest_sessionstart():
@@ -43,8 +55,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def compiled_for_a_gpu(request):
-    driver.seed_order(zlib.crc32(request.node.nodeid.encode()))
-    if _tests_a_fusion(request.node):
+    driver.seed_order(zlib.crc32(f"{request.node.nodeid} {request.config.option.sample_seed}".encode()))
+    if _is_moved_to_the_gpu_path(request.node):
         request.getfixturevalue("interpreted")
     with inductor.generating_triton():
         yield

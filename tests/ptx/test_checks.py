@@ -147,6 +147,17 @@ def take_tickets(counter, tickets):
     tl.store(tickets + tl.program_id(0) * 128 + k, tl.atomic_add(counter + k * 0, 1))
 
 
+def test_instructions_are_counted_and_a_launch_can_be_left_out():
+    x, y, counts = torch.ones(128), torch.zeros(128), [driver.warp_instructions()]
+    with driver.returning_at_once():
+        copy[(1,)](x, y, 100, 100)
+    assert not y.any() and driver.warp_instructions() == counts[0]
+    for programs in (1, 3):
+        copy[(programs,)](x, y, 100, 100)
+        counts.append(driver.warp_instructions())
+    assert counts[2] - counts[1] == 3 * (counts[1] - counts[0]) > 0
+
+
 def test_programs_and_warps_are_shuffled():
     take_tickets[(8,)](torch.zeros(1, dtype=torch.int32), tickets := torch.zeros(8, 4, 32, dtype=torch.int32))
     assert torch.equal(tickets.flatten().sort().values, torch.arange(1024))

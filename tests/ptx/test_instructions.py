@@ -141,3 +141,16 @@ def test_kernels_that_inductor_generates(fresh_compiler):
     close(y, expected), close(x.grad, wide.grad)
     assert names and all(name.startswith("triton_") for name in names)
     assert "device-side assertion" in message_of(RuntimeError, compiled, x, index + 30)
+
+
+def test_a_kernel_that_is_placed_in_inductors_code(fresh_compiler):
+    @torch.library.triton_op("ptx_tests::widen", mutates_args=())
+    def widen(x: torch.Tensor) -> torch.Tensor:
+        y = torch.empty_like(x, dtype=torch.float64)
+        torch.library.wrap_triton(convert)[(1,)](x, y)
+        return y
+
+    x = torch.randn(1024)
+    with driver.launched_kernels() as names:
+        assert torch.equal(torch.compile(lambda x: widen(-x), fullgraph=True)(x), -x.double())
+    assert [name.split("_")[0] for name in names] == ["triton", "convert"]
