@@ -63,6 +63,7 @@ def _terms(grad: Tensor, bags: Bags, weights: Tensor | None, winners: Tensor | N
     nnz, wide = bags.ids.size(0), accumulation_dtype(grad.dtype)
     sources = None
     if winners is not None:
+        grad = grad.masked_fill(winners == nnz, 0)  # empty bags share the spare row, and would race
         grad = grad.new_zeros((nnz + 1, grad.size(1))).scatter(0, winners, grad)[:nnz]
     elif bags.offsets is not None:
         sources = expand_offsets(bags.offsets, nnz)
