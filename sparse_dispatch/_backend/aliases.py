@@ -1,7 +1,8 @@
 """Keeps what eager mode shares, and no more, across the boundary of a graph; see Note [Views].
 
 A graph takes and returns plain tensors, which know nothing of views. So an output that is a view of an input,
-or of another output, is taken again after the call, and a write to an input is announced to its views.
+or of another output, is taken again after the call, and a write to an input is announced to its views. An
+input that may get another pattern is returned too, and overwritten after the call.
 """
 
 import collections
@@ -15,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.dynamo.graphs import is_native, sparse_example
+from sparse_dispatch._core.autograd import from_values, values_of
 from sparse_dispatch._core.fallback import users_stack_level
 from sparse_dispatch._core.inplace import overwrite, record_write
 from sparse_dispatch._core.layout import COO, is_sparse
@@ -36,7 +38,7 @@ def _root(node: Any) -> Contents | None:
 def _is_written(node: Node) -> bool:
     """At any time, by a rule or through `values()`."""
     root = _root(node)
-    return root is not None and bool(root.writes or version_of(root.values) != 0)
+    return root is not None and bool(root.writes or version_of(root.values))
 
 
 def _outputs(graph: Graph) -> list[Any]:
@@ -166,14 +168,23 @@ def _announce_write(a: Tensor, was_read: bool) -> None:
         a._stored  # noqa: B018
 
 
+def _store(a: SparseTensor, result: SparseTensor) -> None:
+    """Only the data can tell whether the pattern stayed, and with it all that was derived from it."""
+    old, new = a._pattern, result._pattern
+    with torch.set_grad_enabled(result.requires_grad):
+        if old.block == new.block and old.indices and all(map(torch.equal, old.indices, new.indices)):
+            result = from_values(old, values_of(result))
+        overwrite("a compiled graph", a, result)
+
+
 def keep_aliases(module: GraphModule) -> Callable[[Compiled], Compiled]:
     """Changes the graph. Returns what restores its outputs, and finishes its writes."""
     for part in module.modules():
         if isinstance(part, GraphModule):
             _copy_as_stock_does(part.graph)
     unread = _unread_writes(module.graph)
-    placeholders = enumerate(module.graph.find_nodes(op="placeholder"))
-    written = {i: _root(node) not in unread for i, node in placeholders if _is_written(node)}
+    placeholders = dict(enumerate(module.graph.find_nodes(op="placeholder")))
+    written = {i: _root(node) not in unread for i, node in placeholders.items() if _is_written(node)}
     loses_write = any(root.is_selection for root in unread)
     take_views = _take_views_outside(module)
     graphs.recompile(module)
@@ -181,6 +192,10 @@ def keep_aliases(module: GraphModule) -> Callable[[Compiled], Compiled]:
         return lambda compiled: compiled
     # The graph was traced for inputs that share nothing.
     eager = _eagerly(graphs.copy_of(module)) if written else None
+    rebuilt = [i for i in written if not _root(placeholders[i]).is_graph_input]  # type: ignore[union-attr]
+    outputs = _outputs(module.graph)
+    module.graph.output_node().args, count = ((*outputs, *(placeholders[i] for i in rebuilt)),), len(outputs)
+    module.recompile()
 
     def call(compiled: Compiled, *inputs: Any) -> Any:
         with with_torch_function():
@@ -190,6 +205,9 @@ def keep_aliases(module: GraphModule) -> Callable[[Compiled], Compiled]:
                 results = compiled(*inputs)
                 if loses_write:
                     warnings.warn(LOST_WRITE, stacklevel=users_stack_level())
+                for i, result in zip(rebuilt, results[count:], strict=True):
+                    _store(inputs[i], result)
+                results = results[:count]
                 for i, was_read in written.items():
                     _announce_write(inputs[i], was_read)
             return take_views(*inputs, results) if take_views else results

@@ -48,7 +48,7 @@ def record_write(target: SparseTensor) -> None:
         return
     for a in (target, _base_of(target), *live_views(root)):
         count_as_written(a)
-    if root.is_selection:
+    if root.is_selection and not (target.is_leaf and target.requires_grad):  # a parameter is meant
         expect_read(root)
 
 
@@ -107,7 +107,7 @@ def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
                 else coalesced(result)
             )
         keeps_pattern, values = result._pattern.same_as(root.pattern), values_of(result)
-    if root.is_graph_input and (changes_history or not keeps_pattern):
+    if root.is_graph_input and (changes_history or (root.has_fixed_pattern and not keeps_pattern)):
         raise NotTraceable(f"{name} changes the pattern or the history of a graph's sparse input")
     values = values.to(root.values)
     # Traced values carry their history, so there a new history needs new values.
@@ -117,6 +117,7 @@ def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
     else:
         values = values.clone()
         root.pattern, root.values = result._pattern.to(values.device), values.detach()
+        root.is_graph_input = False
 
     if changes_history:
         whole = base if base._contents is root else SparseTensor._holding(root)

@@ -20,7 +20,8 @@ from sparse_dispatch.lowering.torch_internals import (
 class Contents:
     """Shared by a tensor and its `detach()`, so that both see an in-place change of the pattern."""
 
-    is_graph_input = False
+    is_graph_input = False  # whether it holds the memory that a graph was given
+    has_fixed_pattern = False  # for an input whose new entries could not be stored after the call
     is_table_gradient = False
     is_selection = False  # a copy, where a dense tensor would give a view
     views: "WeakValueDictionary[int, SparseTensor] | None" = None  # see Note [Views]

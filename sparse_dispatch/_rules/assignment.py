@@ -36,6 +36,8 @@ _NUMBERS: tuple[type, ...] = (Number, torch.SymInt, torch.SymFloat, torch.SymBoo
 
 
 def _is_zero(value: Any) -> bool:
+    if type(value) is Tensor:
+        return is_readable(value) and not (value.dim() or tracks_gradient(value)) and bool(value == 0)
     return isinstance(value, _NUMBERS) and surely(value == 0)
 
 
@@ -87,7 +89,9 @@ def _runs(starts: Tensor, stops: Tensor) -> Tensor:
 def _entries_near(pattern: Pattern, region: Region) -> tuple[Tensor, list[Tensor]] | None:
     """The numbers and positions of the entries in the rows that the region meets, if they are sorted."""
     dim = 0 if pattern.batch_shape else pattern.compressed_dim or 0
-    if (rows := region.ids_in(dim)) is None or (pattern.layout == COO and not pattern.is_coalesced):
+    if (rows := region.ids_in(dim, pattern.nnz)) is None or (
+        pattern.layout == COO and not pattern.is_coalesced
+    ):
         return None
     if pattern.layout == COO:
         first = pattern.indices[0].contiguous()

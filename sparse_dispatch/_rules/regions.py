@@ -119,9 +119,9 @@ class Region:
     def _groups(self) -> Groups:
         return group([ids for _, ids in self._indices], self._index_sizes)
 
-    def ids_in(self, dim: int) -> Tensor | None:
-        """Sorted and distinct. None if the index leaves that dimension whole."""
-        if dim in self._ranges:
+    def ids_in(self, dim: int, most: int) -> Tensor | None:
+        """Sorted and distinct. None if the index leaves that dimension whole, or takes a longer range."""
+        if dim in self._ranges and self._ranges[dim].length <= most:
             start, length, step = self._ranges[dim]
             return torch.arange(length, device=self._device).mul(step).add(start)
         found: Tensor | None = next((ids.unique() for d, ids in self._indices if d == dim), None)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparse_dispatch._core.autograd import from_values
 from sparse_dispatch._core.entries import in_format, zero_ids
+from sparse_dispatch._core.inplace import overwrite
 from sparse_dispatch._core.layout import COO, NAMES, WITHOUT_BLOCKS, Format
 from sparse_dispatch._core.listing import with_sparse_dims
 from sparse_dispatch._core.native import unwrap_tensor
@@ -180,7 +181,10 @@ def assign(target: Any, result: SparseTensor) -> None:
         count_as_written(target)
         return
     contents = target._contents
-    if not pending_of(target) and target._stored.is_contiguous() and _has_entries_of(target, result):
+    if contents.root is not contents:
+        with torch.no_grad():
+            overwrite("a collective", target, result)
+    elif not pending_of(target) and target._stored.is_contiguous() and _has_entries_of(target, result):
         contents.values.copy_(result._stored)  # what was derived from the pattern stays good
     else:
         contents.pattern, contents.values, contents.pending = result._pattern, result._stored, None

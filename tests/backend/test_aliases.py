@@ -92,6 +92,7 @@ def test_a_view_is_written_to_across_a_graph_break():
     def function(a, b):
         view = a.t()
         view[0] = 1
+        torch._dynamo.graph_break()
         view += b
         return a.sum(0)
 
@@ -99,6 +100,22 @@ def test_a_view_is_written_to_across_a_graph_break():
     twin = dense64(a)
     close(compiled(function, fullgraph=False)(a, b), function(twin, dense64(b)))
     close(a, twin)
+
+
+@pytest.mark.parametrize("kind", ["csr", "messy_coo", "bsc"])
+def test_an_input_gets_its_new_pattern_after_the_call(kind):
+    def function(a, x):
+        a.t()[1] = x
+        return a.fill_diagonal_(2).sum(0)
+
+    a, x = sd.wrap(sparse(4, 6, kind=kind)), torch.randn(4)
+    twin, view = dense64(a), a.view(-1)
+    close(compiled(function)(a, x), function(twin, x.double()))
+    close(view, twin.flatten())
+    pattern = a._pattern
+    compiled(function)(a, -x), function(twin, -x.double())
+    close(a, twin)
+    assert a._pattern.same_as(pattern)
 
 
 def test_a_write_to_a_dropped_slice_warns():

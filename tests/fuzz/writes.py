@@ -77,7 +77,10 @@ class Writes(Steps):
             return (*[slice(None)] * self.dim, mask) if self.dim else mask
         key = [self._index(size) for size in self.shape[: self.chance.randint(1, self.rank)]]
         if self.chance.random() < 0.3:
-            key.insert(self.chance.randint(0, len(key)), self.chance.choice([None, ..., True]))
+            key.insert(
+                self.chance.randint(0, len(key)),
+                self.chance.choice([None, True, ... if len(key) == self.rank else None]),
+            )
         return tuple(key)
 
     def assign_number(self):

@@ -103,6 +103,39 @@ def test_a_write_costs_what_it_touches():
     assert a.sum() == n + 9 + 4 and a._nnz() == 2 * n
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.complex64], ids=str)
+def test_other_dtypes(dtype):
+    a = sd.wrap((sparse(4, 6).to_dense() * 9).to(dtype).to_sparse_csr())
+    twin = a.to_dense()
+    for x in (a, twin):
+        x[0], x[ROWS, COLUMNS], x[:, 2] = 1, torch.arange(3).to(dtype), torch.tensor(0.0)
+        x.index_put_((torch.tensor([1, 1]),), torch.ones(6, dtype=dtype), accumulate=True)
+    close(a, twin, dtype)
+
+
+def test_a_tensor_too_large_for_a_row():
+    n = 2**31
+    a = sd.wrap(torch.sparse_coo_tensor([[1, n - 1], [2, 5]], [1.0, 2.0], (n, n // 2)).coalesce())
+    a[3:], a[0, 7] = 0, 4
+    a[5] = a[1]
+    a.masked_fill_(torch.ones(1, 1, dtype=torch.bool).triu(1), torch.tensor(0.0))
+    assert a._indices().tolist() == [[0, 1, 5, n - 1], [7, 2, 2, 5]] and a._values().tolist() == [4, 1, 1, 0]
+
+
+def test_under_a_transform():
+    def loss(a, x):
+        a = assigned(a, 1, x)
+        a.t().mul_(x[0])
+        return (a * a).sum()
+
+    native, x = sparse(4, 6, kind="csr", density=1), torch.randn(6)
+    grads, expected = (
+        torch.func.grad(loss, (0, 1))(*pair) for pair in ((sd.wrap(native), x), (dense64(native), x.double()))
+    )
+    for pair in zip(grads, expected, strict=True):
+        close(*pair)
+
+
 def test_a_native_target_and_a_dense_one():
     native, row = sparse(4, 6, kind="csr"), sd.wrap(sparse(6))
     twin, dense = dense64(native), torch.zeros(4, 6)

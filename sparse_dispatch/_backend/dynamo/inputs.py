@@ -114,6 +114,7 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
         )
         # Dynamo keeps the size inputs that this tensor's shape mentions.
         all_sizes: Any = values.new_empty((0, described.nnz, *shape))
+    example._contents.has_fixed_pattern = signature.requires_grad or not isinstance(value, SparseTensor)
     name = re.sub(r"\W+", "_", builder.name)
     proxy = tx.output.root_tracer.create_graph_input(name, type(value), example, source=source)
     proxy.node.meta["grapharg"] = GraphArg(source, value, False, all_sizes)

@@ -142,10 +142,11 @@ def test_changing_an_input_in_place(wrap, step):
     close(a, torch.eye(3) / 2)
 
 
-def test_changing_an_input_pattern_breaks_the_graph():
+@pytest.mark.parametrize("wrap", [sd.wrap, lambda t: t], ids=["wrapped", "native"])
+def test_changing_an_input_pattern(wrap):
     a, b = sparse(4, 5), sparse(4, 5)
-    target = sd.wrap(a.clone())
-    compiled(lambda a, b: a.add_(b).sum(), fullgraph=False)(target, b)
+    target = wrap(a.clone())
+    compiled(lambda a, b: a.add_(b).sum(), fullgraph=wrap is sd.wrap)(target, b)
     close(target, dense64(a) + dense64(b))
 
 
