@@ -11,7 +11,12 @@ CASES = {
         "writes_through_views_have_their_gradients": 1,
         "an_input_gets_its_new_pattern_after_the_call": 1,
     },
-    "assignment": {"compiled": 0, "numbers_dense_and_sparse_values": 3, "batched_and_hybrid": 2},
+    "assignment": {
+        "compiled": 0,
+        "constants_of_one_element_in_a_graph": 0,
+        "numbers_dense_and_sparse_values": 3,
+        "batched_and_hybrid": 2,
+    },
     "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
     "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},
     "broadcasting": {

@@ -16,6 +16,7 @@ from sparse_dispatch._rules.shared.elementwise import result_shape
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.primitives.group import Groups, group, locate
 from sparse_dispatch.lowering.primitives.indices import chosen_ids, true_positions
+from sparse_dispatch.lowering.torch_internals import surely
 
 
 class _Range(NamedTuple):
@@ -117,7 +118,13 @@ class Region:
 
     @functools.cached_property
     def _groups(self) -> Groups:
-        return group([ids for _, ids in self._indices], self._index_sizes)
+        ids = [t for _, t in self._indices]
+        if surely(
+            ids[0].size(0) == 1
+        ):  # a tracer would take it for a constant, and ask for the result's size
+            offsets = torch.arange(2, device=self._device)
+            return Groups(torch.stack(ids), offsets[:1], offsets)
+        return group(ids, self._index_sizes)
 
     def ids_in(self, dim: int, most: int) -> Tensor | None:
         """Sorted and distinct. None if the index leaves that dimension whole, or takes a longer range."""

@@ -186,6 +186,17 @@ def test_compiled(fresh_compiler):
     agree_compiled(function, sparse(4, 6, kind="csr"), torch.randn(3), oracle=function)
 
 
+def test_constants_of_one_element_in_a_graph(fresh_compiler):
+    def function(a):
+        a = a * 1
+        a[[2]], a[:, True, 1], a[0] = 2, 3, torch.tensor(4.0, dtype=a.dtype)
+        a[torch.tensor([1]), torch.tensor(3)] = torch.tensor([5.0], dtype=a.dtype)
+        return a
+
+    with without_inductor():
+        agree_compiled(function, sparse(4, 6, kind="csr"))
+
+
 def test_zeroing_an_input_needs_no_graph_break(fresh_compiler):
     def function(a):
         a[ROWS[:2]] = 0
