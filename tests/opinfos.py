@@ -25,6 +25,7 @@ DTYPES = {
 # Their samples are sparse already, need a GPU, or ask for singular values. tests/rules has the first kind.
 LEFT_OUT = {"sparse.sampled_addmm", "bmm.triton_optimized", "norm.nuc"}
 LEFT_OUT |= {"nn.functional.scaled_dot_product_attention"}  # only its mask may be sparse
+LEFT_OUT |= {"eye"}  # only its `out` may be
 NO_FIXED_VALUES = {"empty_like", "new_empty", "rand_like", "randn_like", "nn.functional.dropout"}
 SOLVES = {"linalg.solve", "linalg.solve_triangular", "triangular_solve"}
 # Where an absent entry meets a zero, an infinity or NaN, these give zero, and dense tensors NaN.

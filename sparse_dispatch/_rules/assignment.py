@@ -68,6 +68,8 @@ def _as_entries(name: str, a: SparseTensor, value: Any, shape: Sequence[int], di
     elif tracks_gradient(x) or is_transformed(x):  # a zero needs its gradient too
         x = Listing.of(x, dims).sparse(Format())
     else:
+        if surely(x.numel() == 1):  # a tracer would take it for a constant, and ask for the result's size
+            x = x + torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         x = from_dense(x, Format(), dims)
     return broadcast(cast(SparseTensor, x), shape)
 
