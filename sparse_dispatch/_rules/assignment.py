@@ -224,7 +224,7 @@ def _of_index_fill(name: str, input: Tensor, dim: int, index: Tensor, value: Any
     _require_one_number(name, value)
     dim = wrap_dim(name, dim, max(input.dim(), 1))
     if not input.dim():
-        return chosen_ids(index.reshape(-1), 1, dim, name).eq(0).any(), value
+        return chosen_ids(index.to_dense().reshape(-1), 1, dim, name).eq(0).any(), value
     return (*[slice(None)] * dim, index), value
 
 
