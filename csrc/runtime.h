@@ -20,6 +20,17 @@ inline void parallel_for(int64_t tasks, int64_t threads, const Body& body) {
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
+// Zeroed memory for one call of a kernel, or null if none is asked for.
+template <class T>
+struct Scratch {
+  T* const data;
+  const bool has_failed;
+  explicit Scratch(int64_t count)
+      : data(count ? static_cast<T*>(__builtin_calloc(count, sizeof(T))) : nullptr), has_failed(count && !data) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { __builtin_free(data); }
+};
+
 // std::exchange, whose header takes longer to parse than a kernel to build.
 template <class T>
 inline T exchange(T& slot, T value) {

@@ -10,7 +10,6 @@ template <class Config>
 struct SegmentReduce {
   // In the order in which the launcher packs them.
   SegmentSums<Config> sums;
-  int64_t checks_offsets;
   typename Config::Epilogue epilogue;
 
   // A bound on the length of a row, or a negative number if the offsets are not valid.
@@ -32,13 +31,13 @@ struct SegmentReduce {
     return typename Config::Offset(all);
   }
 
-  // False if an index is bad.
+  // False if an index is bad, or there is no memory for the partial sums.
   bool run() {
-    if (checks_offsets) {
-      const int64_t longest = longest_row();
-      if (longest < 0) return false;
-      if (longest < Config::kBlock) sums.partials = nullptr;
-    }
+    const int64_t longest = longest_row();
+    if (longest < 0) return false;
+    const Scratch<typename Config::Acc> partials(longest < Config::kBlock ? 0 : sums.nnz / Config::kBlock * sums.width);
+    if (partials.has_failed) return false;
+    sums.partials = partials.data;
     bool valid = true;
     sums.valid = &valid;
     epilogue.prepare_outputs(sums.rows * sums.width);

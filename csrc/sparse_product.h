@@ -9,7 +9,7 @@
 
 namespace sd {
 
-// Config names the types Index, Output (of the result's indices) and Acc (of all values).
+// Config names the types Left and Right (of the factors' indices), Output (of the result's indices) and Acc (of all values).
 template <class Config>
 struct SparseProduct {
   using Acc = typename Config::Acc;
@@ -17,6 +17,7 @@ struct SparseProduct {
   enum Stage : int64_t {
     kCount,  // out.offsets[i + 1] = the entries of row i of a @ b
     kMultiply,  // out = a @ b, with sorted rows
+    kCheck,  // out.offsets[0] = the number of terms, or -1 if an index that the product would read is bad
     kSample,  // out.values = a @ transpose(b) at the entries of out
   };
 
@@ -27,14 +28,15 @@ struct SparseProduct {
   };
 
   // In the order in which the launcher packs them.
-  Matrix<typename Config::Index> a, b;
+  Matrix<typename Config::Left> a;
+  Matrix<typename Config::Right> b;
   Matrix<typename Config::Output> out;
   // Zeroed. For each thread, and once more if a row has `long_row` entries: `columns` sums, and marks_of's marks.
   Acc* sums;
   uint64_t* marks;
   int64_t rows, columns, long_row;
   Stage stage;
-  int64_t threads;
+  int64_t threads, a_count, b_rows, b_count;  // the last three for kCheck
 
   Acc* sums_of(int64_t thread) const { return sums + thread * columns; }
 
@@ -175,7 +177,29 @@ struct SparseProduct {
     });
   }
 
+  template <class Index>
+  static bool is_valid(const Matrix<Index>& m, int64_t row, int64_t count, int64_t bound) {
+    const int64_t begin = m.offsets[row], end = m.offsets[row + 1];
+    if (begin < 0 || end < begin || end > count) return false;
+    std::make_unsigned_t<Index> most = 0;
+    for (int64_t k = begin; k < end; ++k) most = max<decltype(most)>(most, m.ids[k]);
+    return begin == end || (Index(most) >= 0 && int64_t(most) < bound);
+  }
+
+  int64_t checked_terms() const {
+    if (a.offsets[0] != 0 || a.offsets[rows] != a_count) return -1;
+    for (int64_t row = 0; row < rows; ++row)
+      if (!is_valid(a, row, a_count, b_rows)) return -1;
+    int64_t terms = 0;
+    for (int64_t p = 0; p < a_count; ++p) {
+      if (!is_valid(b, a.ids[p], b_count, columns)) return -1;
+      terms += b.offsets[a.ids[p] + 1] - b.offsets[a.ids[p]];
+    }
+    return terms;
+  }
+
   void run() const {
+    if (stage == kCheck) return void(out.offsets[0] = checked_terms());
     if (stage == kMultiply) {
       advise_huge_pages(out.ids, out.offsets[rows] * sizeof *out.ids);
       advise_huge_pages(out.values, out.offsets[rows] * sizeof *out.values);

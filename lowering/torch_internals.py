@@ -35,6 +35,17 @@ current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
 
 
+class Function(torch.autograd.Function):
+    """For positional arguments. Stock `apply` inspects the signature of `forward`, for 20 microseconds."""
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        if functorch_is_active():
+            return super().apply(*args)
+        alive = [out_of_ended_transform(x) if isinstance(x, Tensor) else x for x in args]
+        return super(torch.autograd.Function, cls).apply(*alive)  # type: ignore[misc]
+
+
 def make_wrapper(
     cls: type[T], shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None
 ) -> T:
@@ -195,6 +206,13 @@ def sort_topologically(graph: torch.fx.Graph) -> None:
     from torch._inductor.pattern_matcher import stable_topological_sort
 
     stable_topological_sort(graph)
+
+
+def uses_cuda_graphs() -> bool:
+    """Of the graph that Inductor is compiling."""
+    from torch._inductor import config
+
+    return bool(config.triton.cudagraphs)
 
 
 def surely(condition: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 import sparse_dispatch as sd
 from gpu_models import GAT, GCN, NODES, WIDTH, Tables, adjacency, gat_inputs, gcn_inputs, table_inputs
 from gpu_path import aten_work, captured, launches, never_waiting
-from sparse_dispatch.lowering.kernels import groupings, streams
+from sparse_dispatch.lowering.kernels import streams
 from support import close, dense64, dense_twin, message_of, same_gradients, sparse
 
 
@@ -94,7 +94,6 @@ def test_eager_tables(gpu):
 
 @pytest.mark.parametrize(("kind", "draw"), [(GCN, gcn_inputs), (Tables, table_inputs)])
 def test_nothing_is_made_on_the_default_device(gpu, monkeypatch, kind, draw):
-    monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
     model, inputs = sd.wrap(kind().to(gpu)), draw(gpu)
     twin, optimizer = dense_twin(model).cpu(), sd.optim.Adam(model.parameters())
     with torch.device("meta"):
@@ -117,7 +116,6 @@ def test_eager_gcn_on_a_native_tensor_that_is_refilled(gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "draw"), [(GCN, gcn_inputs), (GAT, gat_inputs), (Tables, table_inputs)])
 def test_reduce_overhead(fresh_compiler, monkeypatch, kind, draw):
-    monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
     device = torch.device("cuda:0")
     model = kind().to(device)
     train(
@@ -151,7 +149,6 @@ def test_kernels_and_reads_are_counted(interpreted):
 
 
 def test_a_replayed_gcn_follows_its_static_inputs(gpu, monkeypatch):
-    monkeypatch.setattr(groupings, "LEAST_REMEMBERED", 1)
     model, (static, x) = GCN().to(gpu), gcn_inputs(gpu)
     twin, a, x.requires_grad = dense_twin(model).cpu(), sd.wrap(static), True
 

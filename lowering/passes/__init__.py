@@ -6,6 +6,7 @@ from torch.fx import Graph
 
 from sparse_dispatch.lowering.passes.edges import fuse_edges
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
+from sparse_dispatch.lowering.passes.prepare_indices import prepare_indices
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
 from sparse_dispatch.lowering.passes.workarounds.keep_overwritten import keep_overwritten
 from sparse_dispatch.lowering.passes.workarounds.leave_to_aten import leave_to_aten
@@ -13,7 +14,7 @@ from sparse_dispatch.lowering.passes.workarounds.name_sizes import name_sizes
 from sparse_dispatch.lowering.passes.workarounds.round_compared import round_compared
 from sparse_dispatch.lowering.passes.workarounds.unalias_index_put import unalias_index_put
 
-JOINT_PASSES = (fuse_edges, round_compared)
+JOINT_PASSES = (fuse_edges, round_compared, prepare_indices)
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
 POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place, unalias_index_put, leave_to_aten)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
 from sparse_dispatch.lowering.errors import PatternError
-from sparse_dispatch.lowering.kernels.axis import asserted_ids, checked_offsets, ids_or_error
+from sparse_dispatch.lowering.kernels.index_checks import asserted_ids, checked_offsets, ids_or_error
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 

@@ -20,7 +20,7 @@ from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.torch_internals import surely
+from sparse_dispatch.lowering.torch_internals import Function, surely
 
 
 def block_axes(
@@ -89,7 +89,7 @@ def is_by_column(x: Tensor) -> bool:
     return surely(x.stride(0) == 1) and not surely(x.stride(1) == 1)
 
 
-class BlockLinear(torch.autograd.Function):
+class BlockLinear(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)

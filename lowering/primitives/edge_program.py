@@ -25,7 +25,8 @@ from sparse_dispatch.lowering.ir.edge_program import (
     Shape,
     parse,
 )
-from sparse_dispatch.lowering.kernels.axis import Axis, axis_of
+from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.kernels.select import kernels_on
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.primitives.matrix import Entries, broadcast_operand, with_epilogue

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
-from sparse_dispatch.lowering.kernels.axis import axes_of, strictly_increasing
+from sparse_dispatch.lowering.kernels.axis import strictly_increasing
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
+from sparse_dispatch.lowering.kernels.ownership import axes_of
 from sparse_dispatch.lowering.kernels.reference.take_segments import spell_out
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.limits import require_room

@@ -10,16 +10,11 @@ from sparse_dispatch.lowering.cost.formula import cost_of, streaming
 from sparse_dispatch.lowering.errors import PatternError
 from sparse_dispatch.lowering.kernels import indices as index_kernels
 from sparse_dispatch.lowering.kernels import streams
-from sparse_dispatch.lowering.kernels.axis import (
-    Axis,
-    axes_of,
-    checked_offsets,
-    ids_or_error,
-    offsets_of,
-    strictly_increasing,
-)
+from sparse_dispatch.lowering.kernels.axis import Axis, strictly_increasing
 from sparse_dispatch.lowering.kernels.cpu.is_increasing import is_increasing
-from sparse_dispatch.lowering.kernels.hints import Hints
+from sparse_dispatch.lowering.kernels.index_checks import checked_offsets, ids_or_error
+from sparse_dispatch.lowering.kernels.indices import offsets_of
+from sparse_dispatch.lowering.kernels.ownership import axes_of, notes_on
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import (
@@ -31,8 +26,6 @@ from sparse_dispatch.lowering.torch_internals import (
 
 _FALSE_CLAIM = "is_coalesced=True was given for indices that are unsorted or hold duplicates"
 _CHANGED = "indices known as sorted and distinct no longer are; make the sparse tensor from a copy of them"
-
-_claims_held = Hints[bool](256)
 
 
 def _is_coalesced(axes: list[Axis], compressed: int | None) -> bool:
@@ -61,13 +54,13 @@ def _check_on_gpu(
     indices: Sequence[Tensor], sizes: Sequence[int], compressed: int | None, coalesced: bool
 ) -> bool:
     """The host waits only for indices that it has not seen. After that, the device asserts what it found."""
-    device, kind = indices[0].device, (*sizes, compressed, coalesced)
-    held = _claims_held.get(indices, kind, any_version=True)
+    device, notes = indices[0].device, notes_on(indices[-1])
+    claim = *((t.data_ptr(), t.shape) for t in indices), *sizes, compressed, coalesced
+    held = notes.get(claim)
     wait = held is None and not streams.is_capturing(device)
     axes = axes_of(indices, sizes, compressed, wait)
     if wait:
-        held = coalesced and _is_coalesced(axes, compressed)
-        _claims_held.put(indices, kind, held)
+        held = notes[claim] = coalesced and _is_coalesced(axes, compressed)
     elif held := coalesced and held is not False:
         kernels_on(device).assert_increasing(indices, compressed, _CHANGED)
     return bool(held)

@@ -12,6 +12,7 @@ from sparse_dispatch.lowering.kernels.select import runs_cpp
 
 _library = torch.library.Library("sparse_dispatch", "DEF")
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)  # the operators take any strides
 
 
@@ -38,7 +39,7 @@ def can_skip_operators(*tensors: Tensor) -> bool:
     if torch_internals.operators_are_watched():
         return False
     for x in tensors:
-        if type(x) is not Tensor or not runs_cpp(x) or x.dtype not in FLOATS or torch_internals.is_lazy(x):
+        if type(x) not in _PLAIN or not runs_cpp(x) or x.dtype not in FLOATS or torch_internals.is_lazy(x):
             return False
         if x.requires_grad and torch.is_grad_enabled():
             return False

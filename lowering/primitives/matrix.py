@@ -11,8 +11,9 @@ from sparse_dispatch.lowering.cost.formula import Cost, count_arithmetic, size_o
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import parse
 from sparse_dispatch.lowering.ir.updates import Terms
-from sparse_dispatch.lowering.kernels.axis import Axis, axis_of
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.memory import as_rows
+from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.torch_internals import is_transformed
 
 _TRANSPOSED = {"coo": "coo", "csr": "csc", "csc": "csr"}
@@ -42,7 +43,7 @@ class Entries(NamedTuple):
         return (self.col if self.layout == "csr" else self.row).shape[0]
 
     def axes(self, rows: int, columns: int, device: torch.device) -> tuple[Axis, Axis]:
-        """See Note [Kernels read checked copies]."""
+        """See Note [Owned and borrowed indices]."""
         nnz = self.nnz(rows, columns)
         return (
             _axis(self.row, rows, nnz, self.layout == "csr", "row", device),

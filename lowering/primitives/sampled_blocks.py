@@ -14,6 +14,7 @@ from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.block_linear import block_axes
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.torch_internals import Function
 
 
 def _implementation(
@@ -49,7 +50,7 @@ OPERATOR = define(
 )
 
 
-class SampledBlocks(torch.autograd.Function):
+class SampledBlocks(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)

@@ -14,6 +14,7 @@ from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.torch_internals import Function
 
 
 def _implementation(
@@ -44,7 +45,7 @@ OPERATOR = define(
 )
 
 
-class SampledDot(torch.autograd.Function):
+class SampledDot(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return OPERATOR(*arguments)

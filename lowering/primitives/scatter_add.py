@@ -14,7 +14,7 @@ from sparse_dispatch.lowering.cost.formula import Cost, Spec, cost_of, count_dis
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.updates import Terms, Update
-from sparse_dispatch.lowering.kernels.axis import asserted_ids, ids_or_error
+from sparse_dispatch.lowering.kernels.index_checks import asserted_ids, ids_or_error
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.update_rows import update_cost, update_rows
@@ -39,7 +39,7 @@ def _flat_positions(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tens
     return total
 
 
-def _in_place(
+def add_terms(
     dense: Tensor,
     coordinates: Sequence[Tensor],
     sources: Tensor | None,
@@ -73,7 +73,7 @@ def _in_place(
 
 def _on_copy(dense: Tensor, *rest: Any) -> Tensor:
     result = dense.clone(memory_format=torch.contiguous_format)
-    _in_place(result, *rest)
+    add_terms(result, *rest)
     return result
 
 
@@ -84,7 +84,7 @@ OPERATOR = define(
 )
 
 # Not differentiable.
-IN_PLACE_OPERATOR = define(f"scatter_add_(Tensor(a!) dense, {_TERMS}) -> ()", _in_place, lambda *_: None)
+IN_PLACE_OPERATOR = define(f"scatter_add_(Tensor(a!) dense, {_TERMS}) -> ()", add_terms, lambda *_: None)
 
 
 class _ScatterAdd(torch.autograd.Function):

@@ -39,7 +39,7 @@ def _fake(row: Any, col: Any, layout: str, weights: Any, x: Tensor, rows: int, l
     return x.new_empty((rows, x.size(1)), dtype=torch.int64)
 
 
-_OPERATOR = define(
+OPERATOR = define(
     "segment_argmax(Tensor? row, Tensor? col, str layout, Tensor? weights, Tensor x, SymInt rows, bool least)"
     " -> Tensor",
     _implementation,
@@ -51,13 +51,13 @@ def segment_argmax(
     entries: Entries, weights: Tensor | None, x: Tensor, rows: int, least: bool = False
 ) -> Tensor:
     """The first of equal entries wins, and NaN beats everything. An empty row gives the number of entries."""
-    found: Tensor = _OPERATOR(
+    found: Tensor = OPERATOR(
         *entries, weights if weights is None else weights.detach(), x.detach(), rows, least
     )
     return found
 
 
-@cost_of(_OPERATOR)
+@cost_of(OPERATOR)
 def _cost(result: Any, *arguments: Any) -> Cost:
     """A comparison stands in place of each addition."""
     return product_cost(result, *arguments[:6])

@@ -12,9 +12,11 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.cpu.segment_reduce import reduce_csr
+from sparse_dispatch.lowering.kernels.cpu import segment_reduce as cpu
+from sparse_dispatch.lowering.kernels.cpu.config import are_lists
 from sparse_dispatch.lowering.kernels.memory import as_rows
-from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
+from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
@@ -25,6 +27,22 @@ from sparse_dispatch.lowering.primitives.matrix import (
     product_cost,
     with_epilogue,
 )
+from sparse_dispatch.lowering.torch_internals import Function
+
+# With so many rows for each entry, visiting every row costs more than sorting the entries on each call.
+_HYPERSPARSE = 16
+
+
+def _read_in_place(entries: Entries, weights: Tensor | None, x: Tensor, *rest: Any) -> bool:
+    offsets, ids, layout = entries
+    if layout != "csr" or offsets is None or ids is None or not x.numel():
+        return False
+    fits = weights is None or (weights.shape == ids.shape and weights.is_cpu and weights.is_contiguous())
+    return (
+        fits
+        and are_lists(offsets, ids, len(rest[-1][0]))
+        and cpu.launch((offsets, ids, None, weights), len(ids), as_rows(x), *rest)
+    )
 
 
 def _run(
@@ -48,12 +66,14 @@ def _run(
     may_run_densely = (
         weights is not None and x.dim() == 2 and is_dense_enough(rows, x.shape[0], weights.numel())
     )
-    is_direct = kernels.package == "cpu" and entries.layout == "csr" and not may_run_densely
-    if is_direct and reduce_csr(entries.row, entries.col, weights, as_rows(x), *rest):
+    if kernels.package == "cpu" and not may_run_densely and _read_in_place(entries, weights, x, *rest):
         return outputs
     row, col = entries.axes(rows, x.size(0), device)
     weights = checked_weights("segment_reduce", weights, row)
     if 0 in shape:
+        return outputs
+    if rows > _HYPERSPARSE * row.nnz and runs_cpp(x) and epilogue is IDENTITY and not row.compressed:
+        scatter_add.add_terms(outputs[0].zero_(), [row.ids], col.ids.long(), weights, x, 1)
         return outputs
     if may_run_densely and weights is not None:
         sums = outputs[0] if epilogue is IDENTITY else x.new_empty(shape, dtype=acc)
@@ -66,6 +86,23 @@ def _run(
     return outputs
 
 
+def usual_product(entries: Entries, weights: Tensor, x: Tensor, rows: int) -> Tensor | None:
+    """A short way for plain tensors on the CPU, which nothing watches. None if it does not serve."""
+    (row, col, layout), nnz = entries, weights.numel()
+    if row is None or col is None or not (weights.is_contiguous() and x.is_contiguous()):
+        return None
+    if weights.dim() != 1 or x.dim() not in (1, 2) or is_dense_enough(rows, x.shape[0], nnz):
+        return None
+    if layout == "csr":
+        fits = col.numel() == nnz and are_lists(row, col, rows)
+        return cpu.product(row, col, None, weights, x) if fits else None
+    if rows > _HYPERSPARSE * nnz:
+        return None
+    by_row, by_column = entries.axes(rows, x.shape[0], x.device)
+    (offsets, order), ids = by_row.grouping, by_row.grouped_ids(by_column)
+    return cpu.product(offsets, ids, order, weights, x) if by_row.nnz == nnz else None  # type: ignore[arg-type]
+
+
 def _implementation(
     row: Tensor | None,
     col: Tensor | None,
@@ -75,7 +112,11 @@ def _implementation(
     rows: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    return _run(Entries(row, col, layout), weights, x, rows, IDENTITY, (), (dtype,))[0]
+    entries = Entries(row, col, layout)
+    is_usual = weights is not None and dtype == x.dtype and runs_cpp(x) and weights.is_cpu
+    if is_usual and (result := usual_product(entries, weights, x, rows)) is not None:  # type: ignore[arg-type]
+        return result
+    return _run(entries, weights, x, rows, IDENTITY, (), (dtype,))[0]
 
 
 def _fake(row: Any, col: Any, layout: str, weights: Any, x: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
@@ -105,10 +146,16 @@ FUSED_OPERATOR = define(
 )
 
 
-class SegmentReduce(torch.autograd.Function):
+def _call(row: Any, col: Any, layout: str, weights: Tensor | None, x: Tensor, *rest: Any) -> Tensor:
+    is_direct = can_skip_operators(x, x if weights is None else weights) and Entries(row, col).are_in_memory()
+    result: Tensor = (_implementation if is_direct else OPERATOR)(row, col, layout, weights, x, *rest)
+    return result
+
+
+class SegmentReduce(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return OPERATOR(*arguments)
+        return _call(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -140,9 +187,7 @@ def segment_reduce(
     entries: Entries, weights: Tensor | None, x: Tensor, rows: int, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `x`."""
-    if can_skip_operators(x, x if weights is None else weights) and entries.are_in_memory():
-        return _run(entries, weights, x, rows, IDENTITY, (), (dtype or x.dtype,))[0]
-    call = SegmentReduce.apply if needs_autograd(weights, x) else OPERATOR
+    call = SegmentReduce.apply if needs_autograd(weights, x) else _call
     result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
     return result
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of, streaming
-from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.kernels.axis import checked_offsets, ids_or_error
+from sparse_dispatch.lowering.errors import OperandError, PatternError
+from sparse_dispatch.lowering.kernels.index_checks import checked_offsets, ids_or_error
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid
 from sparse_dispatch.lowering.kernels.select import kernels_on
 from sparse_dispatch.lowering.limits import require_room
 from sparse_dispatch.lowering.primitives.library import define
@@ -21,12 +22,17 @@ def _take_segments(
     count, nnz = len(offsets) - 1, len(arrays[0])
     if any(len(x) != nnz or x.device != offsets.device for x in arrays):
         raise OperandError("take_segments: the arrays differ in length or device")
-    offsets = checked_offsets(offsets, count, nnz, "row", torch.int64)
     chosen = ids_or_error(
         segments, count, torch.int64, f"take_segments: there is no segment {{}} among {count}".format
     )
-    starts, taken = offsets.gather(0, chosen), offsets.new_zeros(len(chosen) + 1)
-    torch.gather(offsets[1:], 0, chosen, out=taken[1:]).sub_(starts).cumsum_(0)
+    starts, ends = (
+        copy_if_valid(t.index_select(0, chosen), nnz + 1, torch.int64) for t in (offsets, offsets[1:])
+    )
+    if starts is None or ends is None or (ends < starts).any():  # the other offsets need not be read
+        checked_offsets(offsets, count, nnz, "row", torch.int64, wait=True)
+        raise PatternError("take_segments: the offsets changed while they were being read")
+    taken = starts.new_zeros(len(chosen) + 1)
+    torch.cumsum(ends.sub_(starts), 0, out=taken[1:])
     length = int(taken[-1])
     size = length * sum(x.nbytes for x in arrays) // max(nnz, 1)
     require_room("index", f"the {length:,} chosen entries", size, offsets.device)

@@ -15,6 +15,7 @@ from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
 from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
+from sparse_dispatch.lowering.torch_internals import Function
 
 TRANSPOSED_FORM = {"general": "general", "lower": "upper", "upper": "lower"}
 
@@ -65,7 +66,7 @@ _OPERATOR = define(
 )
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return _OPERATOR(*arguments)

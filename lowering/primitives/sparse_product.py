@@ -7,13 +7,14 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, counted, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.kernels.cpu.sparse_product import query
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
-from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
 from sparse_dispatch.lowering.limits import fits, require_room
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights
-from sparse_dispatch.lowering.torch_internals import is_readable, new_data_dependent_size
+from sparse_dispatch.lowering.torch_internals import Function, is_readable, new_data_dependent_size
 
 
 class Matrix(NamedTuple):
@@ -61,6 +62,10 @@ def _require_room(a: Factor, b: Factor) -> None:
 
 def _product(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     rows, inner, columns = arguments[8:]
+    if arguments[2] == arguments[6] == "csr" and runs_cpp(arguments[3]):
+        left, right = ((*arguments[at : at + 2], arguments[at + 3]) for at in (0, 4))
+        if found := query(left, right, rows, inner, columns):
+            return found
     a, b = _factors(Matrix(*arguments[:4]), (rows, inner), Matrix(*arguments[4:8]), (inner, columns))
     _require_room(a, b)
     result: tuple[Tensor, Tensor, Tensor] = kernels_for(a.row.device, (a.values.dtype,) * 2).sparse_product(
@@ -121,7 +126,7 @@ def _gradients(a: Matrix, b: Matrix, grad: Matrix, sizes: Any, needed: tuple[boo
     ]
 
 
-class _Product(torch.autograd.Function):
+class _Product(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return _PRODUCT(*arguments)
@@ -149,7 +154,7 @@ class _Product(torch.autograd.Function):
         return (offsets[0], ids[0], values), (None, None, 0)
 
 
-class _Dots(torch.autograd.Function):
+class _Dots(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
         return _DOTS(*arguments)

@@ -1,5 +1,6 @@
 """Gives a graph plain tensors in place of its sparse inputs and outputs, and converts around each call."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -11,10 +12,14 @@ from torch.fx import Graph, GraphModule, Node
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.dynamo.inputs import sparse_input
 from sparse_dispatch._backend.parts import Form, assemble_input, disassemble
-from sparse_dispatch._core.autograd import values_of
+from sparse_dispatch._core.autograd import from_values, values_of
 from sparse_dispatch._core.fallback import Fallback, announce
+from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
-from sparse_dispatch.lowering.torch_internals import version_of, with_torch_function
+from sparse_dispatch._core.results import hand_out, own_pattern
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import INDICES
+from sparse_dispatch.lowering.torch_internals import storage_of, version_of, with_torch_function
 
 Compiled = Callable[..., Any]
 
@@ -69,19 +74,21 @@ def _adapt(
     sparse_inputs: dict[int, bool],
     outputs: Sequence[_Output | None],
     fallbacks: set[Fallback],
+    reads_indices: bool,
 ) -> Compiled:
     def call(*inputs: Any) -> Any:
         for fallback in fallbacks:
             announce(fallback)
-        flat, copies = list(inputs), []
+        flat, copies, operands = list(inputs), [], []
         for position, has_dynamic_shape in reversed(sparse_inputs.items()):
             a: Any = wrap_tensor(inputs[position], wait=False)
-            values = values_of(a)
+            values, pattern = values_of(a), hand_out(a) if reads_indices else a._pattern
+            operands.append(a)
             if not values.is_contiguous():
                 values = values.contiguous()
                 copies.append((a._stored, values, version_of(values)))
-            shape = [_carrying(a._pattern.shape, values)] if has_dynamic_shape else []
-            flat[position : position + 1] = values, *(t.contiguous() for t in a._pattern.index_parts), *shape
+            shape = [_carrying(pattern.shape, values)] if has_dynamic_shape else []
+            flat[position : position + 1] = values, *(t.contiguous() for t in pattern.index_parts), *shape
         results = compiled(*flat)
         for original, copy, version in copies:
             if version is None or version != version_of(copy):
@@ -89,7 +96,11 @@ def _adapt(
         if not any(outputs):
             return results
         remaining = iter(results)
-        return tuple(next(remaining) if output is None else _rebuilt(output, remaining) for output in outputs)
+        parts = [list(itertools.islice(remaining, x.form.part_count if x else 1)) for x in outputs]
+        dense = [x[0] for x, output in zip(parts, outputs, strict=True) if output is None]
+        held = _storages_held_by_the_user([*inputs, *dense], operands)
+        pairs = zip(outputs, parts, strict=True)
+        return tuple(_rebuilt(output, x, held, operands) if output else x[0] for output, x in pairs)
 
     def call_with_rules(*inputs: Any) -> Any:
         # Dynamo turns __torch_function__ off around a graph in which it inlined that of another subclass.
@@ -99,15 +110,30 @@ def _adapt(
     return call_with_rules
 
 
-def _rebuilt(output: _Output, results: Any) -> Tensor:
-    a = output.form.assemble(*itertools.islice(results, output.form.part_count))
-    return unwrap_tensor(a) if output.native else a
+def _storages_held_by_the_user(tensors: Sequence[Any], operands: Sequence[SparseTensor]) -> set[int]:
+    dense = [x for x in tensors if isinstance(x, Tensor) and not is_sparse(x) and x.dtype in INDICES]
+    borrowed = [t for a in operands if a._pattern.borrowed for t in a._pattern.index_parts]
+    return set(map(storage_of, dense + borrowed))
+
+
+def _rebuilt(
+    output: _Output, parts: Sequence[Any], held: set[int], operands: Sequence[SparseTensor]
+) -> Tensor:
+    """A graph returns its inputs' indices as they are; see Note [Owned and borrowed indices]."""
+    values, pattern = parts[0], output.form.pattern(*parts[1:])
+    if output.native:
+        return unwrap_tensor(from_values(pattern, values))  # which copies them
+    if not held.isdisjoint(map(storage_of, pattern.index_parts)):
+        pattern = dataclasses.replace(pattern, borrowed=True)
+    own_pattern(a := from_values(pattern, values), operands)
+    return a
 
 
 def flatten(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Callable[[Compiled], Compiled]]:
     """Changes the graph. Returns its new example inputs, and what restores the old signature."""
     graph = module.graph
     fallbacks = graphs.fallbacks_in(module)
+    reads_indices = any(graphs.name_of(node).endswith("indices") for node in graphs.all_nodes(module))
     # Outputs first: they may be what relies on an input being coalesced.
     outputs = _flatten_outputs(graph)
     placeholders = graph.find_nodes(op="placeholder")
@@ -121,4 +147,4 @@ def flatten(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Call
             flat_inputs += _flatten_input(graph, placeholder, body)
     graph.lint()
     module.recompile()
-    return flat_inputs, lambda compiled: _adapt(compiled, sparse_inputs, outputs, fallbacks)
+    return flat_inputs, lambda compiled: _adapt(compiled, sparse_inputs, outputs, fallbacks, reads_indices)

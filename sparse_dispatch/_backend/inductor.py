@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import config
+from torch._inductor import config, lowering
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
@@ -22,6 +23,7 @@ from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import unmark_sizes
+from sparse_dispatch.lowering.primitives import prepare
 from sparse_dispatch.lowering.sources import CSRC, LOWERING, digest_of
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
 
@@ -44,6 +46,14 @@ def package_digest() -> str:
     """Covers all sources: a compiled graph cached under an older rule or pass would give wrong numbers."""
     # rglob does not follow the two symlinks of a checkout, and an editable install maps around them.
     return digest_of(Path(__file__).parent.parent, LOWERING, CSRC)
+
+
+@lowering.register_lowering(prepare.OPERATOR, type_promotion_kind=None)
+def _never_reused(*arguments: Any) -> Any:
+    """Inductor would write later results into this one's memory, which may be kept between calls."""
+    result = lowering.fallback_handler(prepare.OPERATOR, add_to_fallback_set=False)(*arguments)
+    V.graph.never_reuse_buffers.add(result.get_name())
+    return result
 
 
 class _Passes(CustomGraphPass):

@@ -50,8 +50,7 @@ class Form(NamedTuple):
             NAMES[pattern.layout], dims, pattern.is_coalesced, pattern.block, pattern.even, 1 + dims + count
         )
 
-    def assemble(self, values: Tensor, *rest: Any) -> SparseTensor:
-        shape, indices = rest[: self.sparse_dims], rest[self.sparse_dims :]
-        return from_values(
-            Pattern.from_parts(self.layout, shape, indices, self.coalesced, self.block, self.even), values
-        )
+    def pattern(self, *parts: Any) -> Pattern:
+        """From all that follows the values."""
+        shape, indices = parts[: self.sparse_dims], parts[self.sparse_dims :]
+        return Pattern.from_parts(self.layout, shape, indices, self.coalesced, self.block, self.even)

@@ -18,6 +18,7 @@ from torch import Tensor
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
+    Function,
     is_traced,
     is_transformed,
     outside_transforms,
@@ -31,11 +32,11 @@ def tracks_gradient(a: Tensor) -> bool:
 
 
 def keep_pattern(ctx: Any, pattern: Pattern) -> None:
-    ctx.pattern = pattern
+    ctx.pattern = pattern.owned()
     ctx.set_materialize_grads(False)  # autograd would make dense zeros for a missing gradient
 
 
-class ValuesOf(torch.autograd.Function):
+class ValuesOf(Function):
     @staticmethod
     def forward(a: SparseTensor) -> Tensor:
         return a._stored.detach()
@@ -45,7 +46,7 @@ class ValuesOf(torch.autograd.Function):
         keep_pattern(ctx, inputs[0]._pattern)
 
 
-class FromValues(torch.autograd.Function):
+class FromValues(Function):
     @staticmethod
     def forward(pattern: Pattern, values: Tensor) -> SparseTensor:
         return SparseTensor._holding(Contents(pattern, values.detach()))
@@ -55,7 +56,7 @@ class FromValues(torch.autograd.Function):
         keep_pattern(ctx, inputs[0])
 
 
-class Overwrite(torch.autograd.Function):
+class Overwrite(Function):
     """Records that `a` now holds `values`."""
 
     @staticmethod

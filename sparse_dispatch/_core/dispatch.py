@@ -11,7 +11,8 @@ from sparse_dispatch._core import fallback
 from sparse_dispatch._core.autograd import tracks_gradient
 from sparse_dispatch._core.inplace import become, overwrite, write_out
 from sparse_dispatch._core.native import wrap_tensor
-from sparse_dispatch._core.registry import ALIASING, COLLECTIVES, RULES, RULES_BELOW_AUTOGRAD
+from sparse_dispatch._core.registry import ALIASING, COLLECTIVES, RULES, RULES_BELOW_AUTOGRAD, SHORTCUTS
+from sparse_dispatch._core.results import run_rule
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
     aten_name,
@@ -130,7 +131,7 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
             and any(isinstance(x, Tensor) and tracks_gradient(x) for x in operands)
         ):
             operands[0] = operands[0].clone()  # backward may need what is about to be overwritten
-    result = rule(*operands, **options) if rule else NotImplemented
+    result = run_rule(rule, operands, options, target is None) if rule else NotImplemented
     if result is NotImplemented:
         return _fall_back(name, func, args, kwargs)
     if target is None:
@@ -144,6 +145,11 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
     if isinstance(result, Tensor):
         return write_out(name, target, result)
     return type(result)([write_out(name, *pair) for pair in zip(target, result, strict=True)])
+
+
+def _by_shortcut(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    result = SHORTCUTS[name](*args) if len(args) == 2 and not kwargs else None
+    return by_rule(name, func, args, kwargs) if result is None else result
 
 
 def _collective(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -162,6 +168,8 @@ def _handler(func: Callable[..., Any]) -> Handler:
     name = _name_of(func)
     if name not in RULES and (name in _METADATA or name.endswith(("__get__", "__set__", "__delete__"))):
         return _on_wrapper
+    if name in SHORTCUTS:
+        return functools.partial(_by_shortcut, name)
     return functools.partial(_for_each if name.startswith("_foreach_") else by_rule, name)
 
 
@@ -181,7 +189,7 @@ def _torch_dispatch(
     name, kwargs = _name_of(func), kwargs or {}
     with torch.no_grad(), with_torch_function():
         if rule := RULES_BELOW_AUTOGRAD.get(name):
-            return rule(*args, **kwargs)
+            return run_rule(rule, args, kwargs)
         return by_rule(name, func, args, kwargs)
 
 

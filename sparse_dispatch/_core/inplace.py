@@ -116,7 +116,7 @@ def _overwrite_sparse(name: str, target: SparseTensor, result: Tensor) -> None:
         root.values.copy_(values.detach())
     else:
         values = values.clone()
-        root.pattern, root.values = result._pattern.to(values.device), values.detach()
+        root.pattern, root.values = result._pattern.to(values.device).owned(), values.detach()
         root.is_graph_input = False
 
     if changes_history:

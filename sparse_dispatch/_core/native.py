@@ -48,10 +48,11 @@ def contents_of(native: Tensor, wait: bool = True) -> Contents:
 
 def native_from(pattern: Pattern, values: Tensor) -> Tensor:
     """Knows nothing of autograd. A batch must be even."""
+    pattern = pattern.handed_out()  # stock operators write to indices
     shape = (*pattern.shape, *values.shape[1:])
     options: dict[str, Any] = {"device": values.device, "check_invariants": False}
     if pattern.layout == COO:
-        matrix = pattern.index_matrix()
+        matrix = pattern.index_matrix() if pattern.matrix is None else pattern.matrix
         return torch.sparse_coo_tensor(matrix, values, shape, is_coalesced=pattern.is_coalesced, **options)
     offsets, ids = (
         compressed.native_offsets(pattern).contiguous(),

@@ -8,26 +8,42 @@ offsets for the rows of all of them, so each may have its own number of entries.
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch._core.layout import COMPRESSED_DIM, COO, CSR, NAMES, TRANSPOSED, WITHOUT_BLOCKS, Format
-from sparse_dispatch.lowering.kernels.axis import axes_of
+from sparse_dispatch.lowering.kernels.axis import Axis, derived_from, strictly_increasing
+from sparse_dispatch.lowering.kernels.ownership import axes_of, own, owned_with, unobserved
 from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.kernels.streams import is_capturing
 from sparse_dispatch.lowering.primitives.indices import (
     check_indices,
     compress_ids,
     expand_offsets,
     is_still_coalesced,
 )
+from sparse_dispatch.lowering.primitives.library import needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.torch_internals import is_readable
 
 # The compiler passes a function, to learn whether its graph depends on the answer.
 Claim = bool | Callable[[], bool]
+
+
+T = TypeVar("T")
+_ENTRY_LAYOUTS = {layout: NAMES[plain] for layout, plain in WITHOUT_BLOCKS.items()}
+# A new object for each call of a rule, during which the user cannot write to borrowed indices.
+current_call: ContextVar[object] = ContextVar("current_call", default=None)
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.dtype == b.dtype and a.is_set_to(b))
 
 
 def ravel(ids: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -57,8 +73,8 @@ class Pattern:
     """The index structure of the sparse dimensions. Tensors that differ only in values share one.
 
     For COO, `indices` has the ids in each dimension. For the other layouts it has those of the rows and of
-    the columns, counted in blocks, with offsets for the one that is compressed. What kernels derive from the
-    indices is cached with those tensors; see Note [Kernels read checked copies].
+    the columns, counted in blocks, with offsets for the one that is compressed. They may be borrowed, so what
+    outlives a call is made from `owned`, `entries` or `coordinates`; see Note [Owned and borrowed indices].
     """
 
     layout: torch.layout
@@ -70,6 +86,7 @@ class Pattern:
     block: Block | None = None
     # Whether the compressed matrices of a batch are known to store equally many entries, as native ones do.
     even: bool = False
+    borrowed: bool = False  # whether the user may write to the indices
 
     @staticmethod
     def coo(matrix: Tensor, shape: Sequence[int], coalesced: Claim) -> "Pattern":
@@ -113,7 +130,7 @@ class Pattern:
         return Pattern.compressed(layout, shape, offsets, ids[-1])
 
     def checked(self, wait: bool = True) -> "Pattern":
-        """Raises if the indices are malformed, and drops a false claim that they are coalesced.
+        """For a user's indices. Raises if they are malformed, and drops a false claim to be coalesced.
 
         If the host is not to `wait` for a GPU, the device asserts, and the claim is tested when it is read.
         """
@@ -122,9 +139,68 @@ class Pattern:
             return dataclasses.replace(self, coalesced=claimed and self.nnz < 2)
         if not wait and runs_triton(self.device):
             axes_of(self.indices, sizes, self.compressed_dim)
-            return dataclasses.replace(self, coalesced=claimed and (lambda: self.checked().is_coalesced))
-        holds = check_indices(self.indices, sizes, self.compressed_dim, claimed)
-        return self if holds == claimed else dataclasses.replace(self, coalesced=False)
+            return self._borrowed(claimed and (lambda: self.checked().is_coalesced))
+        return self._borrowed(check_indices(self.indices, sizes, self.compressed_dim, claimed))
+
+    def _borrowed(self, claim: Claim) -> "Pattern":
+        return Pattern(self.layout, self.shape, self.indices, claim, self.matrix, self.block, self.even, True)
+
+    def handed_out(self) -> "Pattern":
+        """Borrowed, on indices that the user may have. Owned ones may be shared, so they are copied."""
+        if self.borrowed or not (self.indices and all(map(is_readable, self.indices))):
+            return self
+        return unobserved(self._cloned, self.device)._borrowed(self.coalesced)
+
+    def _cloned(self) -> "Pattern":
+        if self.layout == COO:
+            return Pattern.coo(torch.stack(self.indices).long(), self.shape, self.coalesced)
+        return self.mapped(Tensor.clone)
+
+    def _remembered(self, name: str, key: object, compute: Callable[[], T]) -> T:
+        """The last result under this name, if it was for this key. Frozen fields do not stop `vars`."""
+        last = vars(self).get(name)
+        if last is None or key is None or last[0] != key:
+            last = vars(self)[name] = key, unobserved(compute, self.device)
+        return last[1]
+
+    def axes(self) -> list[Axis]:
+        """Borrowed indices are read once for each call of a rule."""
+        arguments = self.indices, self._index_sizes, self.compressed_dim
+        return self._remembered("_axes", current_call.get(), lambda: axes_of(*arguments))
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether it has indices whose contents stay as they are, unless the user writes to them."""
+        return bool(self.indices) and all(map(is_readable, self.indices)) and not is_capturing(self.device)
+
+    def _copy(self, axes: list[Axis]) -> "Pattern":
+        """In the same dtypes. On the CPU, equal indices give the same memory."""
+        if self.matrix is None:
+            matrix, arrays = (
+                None,
+                [axis.stored_as(t.dtype) for axis, t in zip(axes, self.indices, strict=True)],
+            )
+        else:
+            matrix = derived_from(axes, "matrix", lambda: torch.stack([axis.ids for axis in axes]).long())
+            arrays = list(matrix.unbind())
+        indices = tuple(map(owned_with, axes, arrays))
+        return Pattern(self.layout, self.shape, indices, self.was_coalesced, matrix, self.block, self.even)
+
+    def owned(self) -> "Pattern":
+        """The entries as they are now, on indices that nothing will write to."""
+        if not self.is_in_memory:  # the replays of a CUDA graph write to what its capture made
+            return self._borrowed(self.coalesced) if self.indices and is_capturing(self.device) else self
+        if self.borrowed:
+            return self._remembered("_owned", axes := self.axes(), lambda: self._copy(axes))
+        for t in self.indices:
+            own(t)
+        return self
+
+    def _lasting_indices(self) -> tuple[Tensor, ...]:
+        """Of either dtype."""
+        if not (self.borrowed and self.is_in_memory):
+            return self.indices
+        return self._remembered("_narrow", axes := self.axes(), lambda: tuple(map(owned_with, axes)))
 
     @property
     def _index_sizes(self) -> tuple[int, ...]:
@@ -139,8 +215,14 @@ class Pattern:
 
     @property
     def is_coalesced(self) -> bool:
-        """Whether the entries are known to be distinct and in the layout's order. It reads the indices."""
-        return self.was_coalesced and is_still_coalesced(self.indices, self._index_sizes, self.compressed_dim)
+        """Whether the entries are known to be distinct and in the layout's order."""
+        if not self.was_coalesced:
+            return False
+        if self.borrowed and self.device.type == "cpu" and self.is_in_memory and not runs_triton(self.device):
+            return strictly_increasing(self.axes()[:: -1 if self.compressed_dim else 1])
+        # The claim may have been handed down from borrowed indices, after they were rewritten.
+        arguments = self.indices, self._index_sizes, self.compressed_dim
+        return self._remembered("_is_coalesced", True, lambda: is_still_coalesced(*arguments))
 
     @property
     def is_row_major(self) -> bool:
@@ -209,14 +291,19 @@ class Pattern:
     @property
     def entries(self) -> Entries:
         """Of a matrix, for the primitives."""
-        row, col = self.coordinates() if self.block else self.indices
+        row, col = self.coordinates() if self.block else self._lasting_indices()
         return Entries(row, col, "coo" if self.block else NAMES[self.layout])
+
+    def stored_entries(self, *operands: Tensor | None) -> Entries:
+        """Of a matrix, counted in blocks. Borrowed ones are copied only if backward will read them."""
+        row, col = self._lasting_indices() if operands and needs_autograd(*operands) else self.indices
+        return Entries(row, col, _ENTRY_LAYOUTS[self.layout])
 
     def entries_along(self, dim: int) -> Entries:
         """The matrix that sends each entry to its id in `dim`."""
         if self.block or self.batch_shape:
             return Entries(self.ids(dim), None)
-        return Entries(self.indices[dim], None, "csr" if dim == self.compressed_dim else "coo")
+        return Entries(self._lasting_indices()[dim], None, "csr" if dim == self.compressed_dim else "coo")
 
     def rebatched(self, shape: Sequence[int]) -> "Pattern":
         """The same matrices in a batch of another shape. A single matrix makes an even batch."""
@@ -237,13 +324,14 @@ class Pattern:
         """Each entry's coordinate in `dim`, as int64."""
         if self.block or self.batch_shape or dim == self.compressed_dim:
             return self.coordinates()[dim]
-        return self.indices[dim].long()
+        return (self.owned() if self.borrowed else self).indices[dim].long()
 
     def coordinates(self) -> list[Tensor]:
         if self.layout == COO:
-            return [t.long() for t in self.indices]
-        *batch, major = unravel(expand_offsets(self.offsets, self.index_count), self.compressed_shape)
-        row, col = (self.plain_ids.long(), major) if self.compressed_dim else (major, self.plain_ids.long())
+            return [t.long() for t in (self.owned() if self.borrowed else self).indices]
+        offsets, plain = self._lasting_indices()[:: -1 if self.compressed_dim else 1]
+        *batch, major = unravel(expand_offsets(offsets, self.index_count), self.compressed_shape)
+        row, col = (plain.long(), major) if self.compressed_dim else (major, plain.long())
         if self.block is None:
             return [*batch, row, col]
         rows, columns, by_column = self.block
@@ -253,7 +341,8 @@ class Pattern:
         return [t.flatten() for t in (*ids, row[:, None] * rows + down, col[:, None] * columns + across)]
 
     def index_matrix(self) -> Tensor:
-        return torch.stack(self.coordinates()) if self.matrix is None else self.matrix
+        matrix = self.owned().matrix if self.borrowed and self.matrix is not None else self.matrix
+        return torch.stack(self.coordinates()) if matrix is None else matrix
 
     def permuted(self, dims: Sequence[int]) -> "Pattern":
         """A compressed layout can only swap its rows and columns."""
@@ -261,25 +350,43 @@ class Pattern:
             return self
         shape = tuple(self.shape[dim] for dim in dims)
         if self.layout == COO:
-            return Pattern(COO, shape, tuple(self.indices[dim] for dim in dims), False)
+            return Pattern(
+                COO, shape, tuple(self.indices[dim] for dim in dims), False, borrowed=self.borrowed
+            )
         block = self.block and Block(self.block.columns, self.block.rows, not self.block.by_column)
         return Pattern(
-            TRANSPOSED[self.layout], shape, self.indices[::-1], self.coalesced, None, block, self.even
+            TRANSPOSED[self.layout],
+            shape,
+            self.indices[::-1],
+            self.coalesced,
+            None,
+            block,
+            self.even,
+            self.borrowed,
         )
 
     def mapped(self, copy: Callable[[Tensor], Tensor]) -> "Pattern":
+        """On copies of the indices, which are not borrowed."""
         if self.matrix is not None:
             return Pattern.coo(copy(self.matrix), self.shape, self.coalesced)
-        return dataclasses.replace(self, indices=tuple(map(copy, self.indices)))
+        return dataclasses.replace(self, indices=tuple(map(copy, self.indices)), borrowed=False)
 
     def to(self, device: torch.device) -> "Pattern":
         return self if device == self.device else self.mapped(lambda t: t.to(device))
 
     def same_as(self, other: "Pattern") -> bool:
-        """True only if the two are known to be equal without comparing indices."""
-        return self is other or (
-            (self.layout, self.block) == (other.layout, other.block)
-            and len(self.indices) == len(other.indices) > 0
-            and all(mine is theirs for mine, theirs in zip(self.indices, other.indices, strict=True))
-            and self.shape == other.shape
-        )
+        """True only if the two are known to be equal. Borrowed indices may be compared with their copy."""
+        if self is other:
+            return True
+        if (self.layout, self.block) != (other.layout, other.block) or len(self.shape) != len(other.shape):
+            return False
+        if self.indices and all(map(operator.is_, self.indices, other.indices)):
+            return self.shape == other.shape
+        if not (self.is_in_memory and other.is_in_memory):
+            return False
+        if (self.shape, self.index_count, self.device) != (other.shape, other.index_count, other.device):
+            return False
+        if all(map(_share_memory, self.indices, other.indices)):
+            return True
+        may_be_a_copy = (self.borrowed or other.borrowed) and not runs_triton(self.device)
+        return may_be_a_copy and self.axes() == other.axes()

@@ -40,7 +40,7 @@ def _apart(tree: Any) -> tuple[Any, Patterns]:
     if not _holds_sparse(flat):
         return tree, [None] * len(flat)
     flat = [coalesced(x) if isinstance(x, SparseTensor) else x for x in flat]
-    patterns = [x._pattern if isinstance(x, SparseTensor) else None for x in flat]
+    patterns = [x._pattern.owned() if isinstance(x, SparseTensor) else None for x in flat]
     return unflatten([values_of(x) if isinstance(x, SparseTensor) else x for x in flat], spec), patterns
 
 

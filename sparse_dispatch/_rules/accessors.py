@@ -10,6 +10,7 @@ from sparse_dispatch._core.entries import coalesced, to_dense
 from sparse_dispatch._core.fallback import NotTraceable
 from sparse_dispatch._core.layout import COO
 from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.results import hand_out
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.torch_internals import is_readable, is_traced
@@ -57,13 +58,14 @@ def raw_values(a: SparseTensor) -> Tensor:
 def indices(a: SparseTensor) -> Tensor:
     _require_coo("indices", a)
     _require_coalesced("indices", a)
-    return a._pattern.index_matrix()
+    return raw_indices(a)
 
 
 @implements("_indices")
 def raw_indices(a: SparseTensor) -> Tensor:
     _require_coo("_indices", a)
-    return a._pattern.index_matrix()
+    pattern = hand_out(a)
+    return pattern.index_matrix() if pattern.matrix is None else pattern.matrix
 
 
 def _register_compressed(name: str, compressed_dim: int, part: Any) -> None:
@@ -75,7 +77,7 @@ def _register_compressed(name: str, compressed_dim: int, part: Any) -> None:
                 f"{name}: needs a {needed.upper()} tensor, not {a._pattern.layout}; "
                 f"convert with to_sparse_{needed}()"
             )
-        indices: Tensor = part(_evened(name, a)._pattern)
+        indices: Tensor = part(hand_out(_evened(name, a)))
         return indices
 
 

@@ -74,7 +74,7 @@ def share_memory_(a: SparseTensor) -> Tensor:
 
 @implements("pin_memory")
 def pin_memory(a: SparseTensor) -> Tensor:
-    return from_values(a._pattern.mapped(Tensor.pin_memory), values_of(a).pin_memory())
+    return from_values(a._pattern.owned().mapped(Tensor.pin_memory), values_of(a).pin_memory())
 
 
 @implements("backward")

@@ -1,24 +1,27 @@
 """Every spelling of a matrix product in which one operand or both are sparse."""
 
+import functools
 import math
 from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._core.autograd import from_values, values_of
+from sparse_dispatch._core.autograd import from_values, tracks_gradient, values_of
 from sparse_dispatch._core.entries import in_format
 from sparse_dispatch._core.layout import CSR, Format
 from sparse_dispatch._core.operands import broadcast_shape, differ, same_device, same_shape
 from sparse_dispatch._core.pattern import Pattern
-from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.registry import SHORTCUTS, implements
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.shared.broadcast import before_broadcast
 from sparse_dispatch._rules.shared.contraction import contract
 from sparse_dispatch._rules.shared.linear import as_layer, suits_layer
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+from sparse_dispatch.lowering.primitives.library import can_skip_operators
+from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce, usual_product
 from sparse_dispatch.lowering.primitives.sparse_product import Matrix, sparse_product
 from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, surely, without_torch_function
 
@@ -103,11 +106,16 @@ def _is_layer(x: Any, a: Any, transposed: bool, bias: Any) -> bool:
     )
 
 
+def _entries(a: SparseTensor, *operands: Tensor) -> Entries:
+    return a._pattern.entries if a._pattern.block else a._pattern.stored_entries(*operands)
+
+
 def _along(a: SparseTensor, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """a @ x if `dim` is -2, and x @ a if it is -1."""
     if suits_layer(a, x, dim):
         return as_layer(a, dim == -1, x, dim, None, dtype)
-    entries, values, rows = a._pattern.entries, values_of(a), a._pattern.shape[dim]
+    values, rows = values_of(a), a._pattern.shape[dim]
+    entries = _entries(a, values, x)
     entries = entries.transposed() if dim == -1 else entries
     if x.dim() == 1 or (x.dim() == 2 and dim == -2):
         return segment_reduce(entries, values, x, rows, dtype)
@@ -137,9 +145,10 @@ def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
         and _is_matrix(b)
         and not any(surely(n > _LONGEST_DENSE_SIDE) for n in (*a.shape, *b.shape))
     ):
-        left, right = (Matrix(*x._pattern.entries, values_of(x)) for x in (a, b))  # type: ignore[arg-type]
-        offsets, ids, _, values = sparse_product(left, right, a.size(0), a.size(1), b.size(1))
-        product = from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), values)
+        values = values_of(a), values_of(b)
+        left, right = (Matrix(*_entries(x, *values), v) for x, v in zip((a, b), values, strict=True))  # type: ignore[arg-type]
+        offsets, ids, _, sums = sparse_product(left, right, a.size(0), a.size(1), b.size(1))
+        product = from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), sums)
     else:
         product = _of_any(name, a, b)
     if not isinstance(product, SparseTensor) or min(a.dim(), b.dim()) < 2 or a.dense_dim():
@@ -152,8 +161,8 @@ def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
 def _product(name: str, left: Any, right: Any, ranks: Ranks, wide: bool = False) -> Tensor:
     """left @ right, left in the accumulation dtype if `wide`."""
     if not wide and _is_usual(left, right) and ranks in (None, (2, right.dim())):
-        pattern = left._contents.pattern
-        return segment_reduce(pattern.entries, values_of(left), right, pattern.shape[0])
+        pattern, values = left._contents.pattern, values_of(left)
+        return segment_reduce(pattern.stored_entries(values, right), values, right, pattern.shape[0])
     check_shapes(name, left, right, ranks)
     left, right = operands_of(name, left, right)
     dtype = accumulation_dtype(left.dtype) if wide else left.dtype
@@ -192,6 +201,29 @@ def _product_plus(
         raise OperandError(f"{name}: a {term.dtype} tensor cannot be added to a {dtype} product")
     same_device(name, term, left)
     return plus_term(name, term, _product(name, left, right, ranks, wide=True), beta, alpha).to(dtype)
+
+
+def _shortcut(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
+    """A sparse matrix times a dense one. For a small product, the way through the rule takes too long."""
+    if type(a) is not SparseTensor or type(x) not in (Tensor, torch.nn.Parameter) or any_autocast_enabled():
+        return None
+    if a._contents.pending or a._traced_values is not None:
+        return None
+    pattern, values, shape = a._contents.pattern, a._contents.values, x.shape
+    if pattern.block or len(shape) not in ranks or pattern.shape[1:] != shape[:1]:
+        return None
+    if not can_skip_operators(values, x) or x.layout is not torch.strided or tracks_gradient(a):
+        return None
+    entries = pattern.stored_entries()
+    return usual_product(entries, values, x, pattern.shape[0]) if entries.are_in_memory() else None
+
+
+for _names, _ranks in [
+    ("matmul __matmul__ linalg_matmul", (1, 2)),
+    ("mm spmm _sparse_mm", (2,)),
+    ("mv", (1,)),
+]:
+    implements(*_names.split(), table=SHORTCUTS)(functools.partial(_shortcut, _ranks))
 
 
 @implements("matmul", "__matmul__", "linalg_matmul")

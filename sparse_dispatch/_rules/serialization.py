@@ -51,7 +51,7 @@ def _load(version: int, saved: Any) -> Tensor:
     ).checked()
     if values.shape[:1] != (pattern.nnz,) or values.device != pattern.device:
         raise PatternError(f"load: values of shape {tuple(values.shape)} do not fit {pattern.nnz} entries")
-    a = from_values(pattern, values)
+    a = from_values(pattern.owned(), values)
     if saved["is_parameter"]:
         return torch.nn.Parameter(a, saved["requires_grad"])
     return a.requires_grad_(saved["requires_grad"])
@@ -68,7 +68,7 @@ def reduce(a: SparseTensor, protocol: int) -> Any:
     saved = {
         "layout": NAMES[pattern.layout],
         "shape": list(pattern.shape),
-        "indices": list(pattern.index_parts),
+        "indices": [t.detach() for t in pattern.index_parts],
         "coalesced": pattern.is_coalesced,
         "block": pattern.block and list(pattern.block),
         "values": a._stored,

@@ -1,8 +1,7 @@
 """Small problems that between them launch every kernel, for `python -m sparse_dispatch check`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +12,6 @@ from sparse_dispatch._core.autograd import from_values
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._embeddings.functional import embedding_bag
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, name_of
-from sparse_dispatch.lowering.kernels import groupings
-from sparse_dispatch.lowering.kernels.axis import axis_of
 from sparse_dispatch.lowering.kernels.select import kernels_on, on_cpu_use
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.group import group
@@ -118,25 +115,6 @@ def _group(d: Data) -> Sequence[Tensor]:
     return [*narrow, *group([d.row, d.col << 30], [d.rows, _COLUMNS << 30])]
 
 
-@contextlib.contextmanager
-def remembering_every_sort() -> Iterator[None]:
-    before, groupings.LEAST_REMEMBERED = groupings.LEAST_REMEMBERED, 1
-    try:
-        yield
-    finally:
-        groupings.LEAST_REMEMBERED = before
-
-
-def _regroup(d: Data) -> Sequence[Tensor]:
-    """A first sort, the same ids again, and then ids changed behind the version counter."""
-    size, results = 5 * d.rows, list[Any]()
-    with remembering_every_sort():
-        for ids in (d.row, d.row, d.ids(size, d.nnz)):
-            d.row.data.copy_(ids)
-            results += axis_of(d.row, size, d.nnz, False, "row").grouping
-    return results
-
-
 def _segments(d: Data) -> Sequence[Tensor]:
     row = expand_offsets(d.offsets, d.nnz)
     indices, sizes = [d.offsets, torch.arange(d.nnz, device=d.device)], [d.rows, d.nnz]
@@ -180,7 +158,7 @@ _WIDTHS = (1, 2, 3, 8, 16, 20, 64, 200)  # one for each shape of a tile
 
 def variants(every: bool = False) -> list[Variant]:
     """Each case in each dtype, at widths that take turns, or at `every` width."""
-    found = [Variant(case) for case in (_group, _regroup, _segments)]
+    found = [Variant(case) for case in (_group, _segments)]
     found += [Variant(_sparse_product, dtype) for dtype in FLOATS[:2]]
     found += [Variant(_dense_update, dtype, 20) for dtype in FLOATS]
     for i, case in enumerate(_BY_WIDTH):

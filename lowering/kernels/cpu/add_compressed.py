@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.kernels.axis import checked_offsets
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import TASKS_PER_THREAD, address_of, declarations
+from sparse_dispatch.lowering.kernels.index_checks import checked_offsets
 
 _LEAST_TASK = 1 << 13
 

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES, instruction_set
 
 # AVX2 has 16 vector registers, and a tile must leave some for the weight and the epilogue.
@@ -43,3 +44,17 @@ def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
 
 def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def are_lists(offsets: Tensor, ids: Tensor, rows: int) -> bool:
+    """Whether a kernel can read a caller's own indices, which saves comparing them with a copy."""
+    return (
+        offsets.shape == (rows + 1,)
+        and ids.dim() == 1
+        and offsets.dtype in INDICES
+        and ids.dtype in INDICES
+        and offsets.is_cpu
+        and ids.is_cpu
+        and offsets.is_contiguous()
+        and ids.is_contiguous()
+    )

@@ -1,7 +1,9 @@
 """The launchers of csrc/sparse_product.h."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,18 +11,19 @@ from torch import Tensor
 from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
-from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+from sparse_dispatch.lowering.kernels.cpu.config import address_of, are_lists, declarations
 from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
-from sparse_dispatch.lowering.limits import require_room
+from sparse_dispatch.lowering.limits import fits, require_room
 
-_COUNT, _MULTIPLY, _SAMPLE = range(3)
+Product = tuple[Tensor, Tensor, Tensor]
+_COUNT, _MULTIPLY, _CHECK, _SAMPLE = range(4)
 _LONG_ROW = 1 << 15  # the fewest entries that threads share
 
 
 @functools.cache
-def _kernel(index: torch.dtype, output: torch.dtype, acc: torch.dtype) -> Kernel | None:
-    return build("sparse_product", declarations(Index=index, Output=output, Acc=acc), fields=16)
+def _kernel(left: torch.dtype, right: torch.dtype, output: torch.dtype, acc: torch.dtype) -> Kernel | None:
+    return build("sparse_product", declarations(Left=left, Right=right, Output=output, Acc=acc), fields=19)
 
 
 def _by_row(row: Axis, col: Axis, index: torch.dtype) -> list[Tensor]:
@@ -40,40 +43,81 @@ def _index_for(*axes: Axis) -> torch.dtype:
     return index_dtype(max(max(axis.size, axis.nnz) for axis in axes))
 
 
-def _launch(kernel: Kernel, stage: int, tensors: Sequence[Tensor | None], row: Axis, columns: int) -> None:
-    """`row` is that of the matrix whose entries the threads share."""
+def _launch(
+    kernel: Kernel, stage: int, tensors: Sequence[Any], rows: int, nnz: int, columns: int, has_long_rows: bool
+) -> None:
+    """`rows` and `nnz` are those of the matrix whose entries the threads share."""
     values = tensors[2]
-    assert values is not None
-    threads = min(torch.get_num_threads(), 1 + max(len(values), row.nnz) // 256)
-    long_row = max(_LONG_ROW, row.nnz // 16)
-    copies = threads + (stage != _SAMPLE and row.nnz >= long_row and row.longest_group >= long_row)
-    sums = None if stage == _COUNT else values.new_zeros((copies, columns))
+    threads = min(torch.get_num_threads(), 1 + max(len(values), nnz) // 256)
+    copies = threads + has_long_rows
+    sums = None if stage == _COUNT else values.new_zeros(copies * columns)
     marks = values.new_zeros(
-        (copies, columns // 32 + 64 if stage == _MULTIPLY else columns), dtype=torch.int64
+        copies * (columns // 32 + 64 if stage == _MULTIPLY else columns), dtype=torch.int64
     )
-    kernel(*map(address_of, (*tensors, sums, marks)), row.size, columns, long_row, stage, threads)
+    kernel(*map(address_of, (*tensors, sums, marks)), rows, columns, _long_row(nnz), stage, threads, 0, 0, 0)
 
 
-def sparse_product(a: Factor, b: Factor) -> tuple[Tensor, Tensor, Tensor]:
-    index = _index_for(*a[:2], *b[:2])
-    if (kernel := _kernel(index, torch.int64, a.values.dtype)) is None:
-        return reference.sparse_product(a, b)
-    operands = _operands([a, b], index)
-    offsets = a.values.new_zeros(a.row.size + 1, dtype=torch.int64)
-    _launch(kernel, _COUNT, [*operands, offsets, None, None], a.row, b.col.size)
+def _long_row(nnz: int) -> int:
+    return max(_LONG_ROW, nnz // 16)
+
+
+def _product(kernel: Kernel, operands: Sequence[Tensor], columns: int, has_long_rows: bool) -> Product:
+    rows, values = len(operands[0]) - 1, operands[2]
+    sizes, offsets = (
+        (rows, len(values), columns, has_long_rows),
+        values.new_zeros(rows + 1, dtype=torch.int64),
+    )
+    _launch(kernel, _COUNT, [*operands, offsets, None, None], *sizes)
     total = int(offsets.cumsum_(0)[-1])
-    require_room(
-        "matmul", f"the product's {total:,} entries", total * (8 + a.values.itemsize), offsets.device
-    )
-    result = offsets, offsets.new_empty(total), a.values.new_empty(total)
-    _launch(kernel, _MULTIPLY, [*operands, *result], a.row, b.col.size)
+    require_room("matmul", f"the product's {total:,} entries", total * (8 + values.itemsize), offsets.device)
+    result = offsets, offsets.new_empty(total), values.new_empty(total)
+    _launch(kernel, _MULTIPLY, [*operands, *result], *sizes)
     return result
+
+
+def sparse_product(a: Factor, b: Factor) -> Product:
+    index = _index_for(*a[:2], *b[:2])
+    if (kernel := _kernel(index, index, torch.int64, a.values.dtype)) is None:
+        return reference.sparse_product(a, b)
+    has_long_rows = a.row.nnz >= _LONG_ROW and a.row.longest_group >= _long_row(a.row.nnz)
+    return _product(kernel, _operands([a, b], index), b.col.size, has_long_rows)
+
+
+def query(a: Sequence[Tensor], b: Sequence[Tensor], rows: int, inner: int, columns: int) -> Product | None:
+    """Of a caller's own offsets, ids and values, where `a` is small. It checks only the rows that `a` meets.
+
+    None if they do not suit, or an index is bad.
+    """
+    count, dtype = a[1].numel(), a[2].dtype
+    if not (
+        count < min(_LONG_ROW, inner) and dtype == b[2].dtype and dtype in (torch.float32, torch.float64)
+    ):
+        return None
+    for (offsets, ids, values), size in ((a, rows), (b, inner)):
+        are_values = values.shape == ids.shape and values.is_cpu and values.is_contiguous()
+        if not (are_values and offsets.dtype == ids.dtype and are_lists(offsets, ids, size)):
+            return None
+    if (kernel := _kernel(a[1].dtype, b[1].dtype, torch.int64, dtype)) is None:
+        return None
+    operands, terms = [*a, *b], ctypes.c_int64()
+    sizes = rows, columns, 0, _CHECK, 1, count, inner, b[1].numel()
+    kernel(*map(address_of, operands), ctypes.addressof(terms), 0, 0, 0, 0, *sizes)
+    is_possible = terms.value >= 0 and fits(terms.value * (8 + dtype.itemsize), a[2].device)
+    return _product(kernel, operands, columns, False) if is_possible else None
 
 
 def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:
     index = _index_for(row, col, *p[:2], *q[:2])
-    if (kernel := _kernel(index, index, p.values.dtype)) is None:
+    if (kernel := _kernel(index, index, index, p.values.dtype)) is None:
         return reference.sampled_sparse_dot(row, col, p, q)
     dots, order = p.values.new_empty(row.nnz), row.grouping.order
-    _launch(kernel, _SAMPLE, [*_operands([p, q], index), *_by_row(row, col, index), dots], row, p.col.size)
+    _launch(
+        kernel,
+        _SAMPLE,
+        [*_operands([p, q], index), *_by_row(row, col, index), dots],
+        row.size,
+        row.nnz,
+        p.col.size,
+        False,
+    )
     return dots if order is None else torch.empty_like(dots).index_put_((order,), dots)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
-from sparse_dispatch.lowering.kernels.axis import checked_offsets
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
+from sparse_dispatch.lowering.kernels.index_checks import checked_offsets
 
 _LEAST_TO_SORT = 1 << 17
 

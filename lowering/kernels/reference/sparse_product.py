@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.kernels.axis import Axis, offsets_of
+from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.indices import offsets_of
 from sparse_dispatch.lowering.kernels.reference.take_segments import spell_out
 
 

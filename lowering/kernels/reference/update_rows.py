@@ -7,7 +7,8 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY
 from sparse_dispatch.lowering.ir.updates import Rule, Update
-from sparse_dispatch.lowering.kernels.axis import Axis, ids_or_error
+from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.index_checks import ids_or_error
 from sparse_dispatch.lowering.kernels.reference.segment_reduce import segment_reduce
 
 

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY
-from sparse_dispatch.lowering.kernels.axis import Axis, offsets_of
-from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
+from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.indices import find_runs, offsets_of, sort_keys
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 from sparse_dispatch.lowering.kernels.triton.launch import launch
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS, last_not_above, positions

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.ir.updates import Rule, Update, needs_whole_rows, program_of
-from sparse_dispatch.lowering.kernels.axis import Axis, Grouping, asserted_ids
+from sparse_dispatch.lowering.kernels.axis import Axis, Grouping
+from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 from sparse_dispatch.lowering.kernels.triton.pointwise import jit_from_body, steps_source
 from sparse_dispatch.lowering.kernels.triton.segment_reduce import sum_segments

@@ -12,7 +12,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from sparse_dispatch.lowering.passes.edges.forms import is_backward
+from sparse_dispatch.lowering.dtypes import INDICES
+from sparse_dispatch.lowering.passes.edges.forms import is_backward, is_tensor, value_of
+from sparse_dispatch.lowering.primitives import prepare
 
 aten = torch.ops.aten
 
@@ -30,10 +32,21 @@ def _keep(graph: Graph, x: Node, start: Node) -> None:
             user.replace_input_with(x, old)
 
 
+def _index_inputs(graph: Graph) -> list[Node]:
+    """Those that the indices of our kernels come from."""
+    found = dict.fromkeys(graph.find_nodes(op="call_function", target=prepare.OPERATOR))
+    for node in reversed(graph.nodes):
+        if node in found:
+            found |= {
+                x: None for x in node.all_input_nodes if not is_tensor(x) or value_of(x).dtype in INDICES
+            }
+    return [node for node in found if is_tensor(node)]
+
+
 def keep_overwritten(graph: Graph) -> None:
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     inputs = [write.all_input_nodes[0] for write in writes if not is_backward(write)]
     start = next(node for node in graph.nodes if node.op != "placeholder")
-    for x in dict.fromkeys(inputs):
+    for x in dict.fromkeys(inputs + _index_inputs(graph)):
         if x.op == "placeholder":
             _keep(graph, x, start)

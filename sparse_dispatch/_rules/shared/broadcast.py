@@ -59,7 +59,9 @@ def lifted(x: Tensor, rank: int) -> Tensor:
     pattern, values = x._pattern, values_of(x)
     if pattern.layout == COO:
         indices = (zero_ids(values),) * len(ones) + pattern.indices
-        return from_values(Pattern(COO, ones + pattern.shape, indices, pattern.coalesced), values)
+        return from_values(
+            Pattern(COO, ones + pattern.shape, indices, pattern.coalesced, borrowed=pattern.borrowed), values
+        )
     return from_values(pattern.rebatched(ones + pattern.shape), values)
 
 

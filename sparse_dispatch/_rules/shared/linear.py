@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._core.autograd import values_of
-from sparse_dispatch._core.layout import NAMES, WITHOUT_BLOCKS
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import FLOATS
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
-from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import surely
 
 # Beyond this a panel leaves the cache, and single entries need the prefetching of `segment_reduce`.
@@ -33,10 +31,9 @@ def as_layer(
     """The matrix `a`, or its transpose, applied to dimension `dim` of `x`, which is -1 or -2."""
     pattern = a._pattern
     height, breadth, by_column = pattern.block or (1, 1, False)
-    row, col = pattern.indices
-    entries = Entries(row, col, NAMES[WITHOUT_BLOCKS[pattern.layout]])
     sides = (breadth, height) if by_column else (height, breadth)
     blocks = values_of(a).view(pattern.index_count, *sides)
+    entries = pattern.stored_entries(blocks, x, bias)
     blocks = blocks.mT if by_column != transposed else blocks
     entries, outputs = (entries.transposed(), pattern.shape[1]) if transposed else (entries, pattern.shape[0])
     if x.dim() == 2 and dim == -2:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import sparse_dispatch as sd
-from sparse_dispatch.lowering.kernels.axis import axis_of
+from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.primitives.indices import _CHECK
 from support import close, message_of, run_python
 

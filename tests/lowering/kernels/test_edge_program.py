@@ -8,7 +8,7 @@ import torch
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.ir import epilogue
 from sparse_dispatch.lowering.ir.edge_program import parse
-from sparse_dispatch.lowering.kernels.axis import axis_of
+from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.kernels.select import REFERENCE, Kernels
 from sparse_dispatch.lowering.primitives.edge_program import IDS, run_program, widths_of
 from support import close, every_float, message_of

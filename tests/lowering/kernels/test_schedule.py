@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sparse_dispatch.lowering.kernels.axis import axis_of
+from sparse_dispatch.lowering.kernels.ownership import axis_of
 
 
 @pytest.mark.parametrize(

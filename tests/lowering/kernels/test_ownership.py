@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
-from sparse_dispatch.lowering.kernels import axis
+from sparse_dispatch.lowering.kernels import axis, ownership
 from sparse_dispatch.lowering.kernels.axis import Axis
 from support import agree, sparse
 
@@ -23,13 +23,13 @@ def test_the_transposition_is_made_once(monkeypatch, rebuild):
 
 def test_the_cache_is_bounded_and_holds_no_tensor():
     ids = torch.randint(50, (2000,))
-    copies = [weakref.ref(axis.axis_of(ids[i : i + 9], 50, 9, False, "row")) for i in range(1000)]
-    assert sum(copy() is not None for copy in copies) <= axis._MOST_BY_ADDRESS
+    copies = [weakref.ref(ownership.axis_of(ids[i : i + 9], 50, 9, False, "row")) for i in range(1000)]
+    assert sum(copy() is not None for copy in copies) <= ownership._MOST_NOTES + 1 + ownership._MOST_RECENT
     storage = weakref.ref(ids.untyped_storage())
     del ids
     gc.collect()
     assert storage() is None
-    assert sum(copy() is not None for copy in copies) <= axis._MOST_RECENT
+    assert sum(copy() is not None for copy in copies) <= ownership._MOST_RECENT
 
 
 def test_threads_share_the_cache():

@@ -1,0 +1,135 @@
+"""Checks each index tensor once for a call of the graph, instead of once for each kernel.
+
+before:  y = segment_reduce(row, col, ...); z = segment_reduce(col, row, ...)
+after:   r = prepare(row); c = prepare(col); y = segment_reduce(r, c, ...); z = segment_reduce(c, r, ...)
+
+The partitioner hands the results to backward, which so reads the indices that forward saw.
+"""
+
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.passes.edges.forms import is_backward, plain, shape_of, value_of
+from sparse_dispatch.lowering.primitives import (
+    block_linear,
+    edge_program,
+    prepare,
+    sampled_blocks,
+    sampled_dot,
+    segment_argmax,
+    segment_reduce,
+)
+from sparse_dispatch.lowering.primitives.edge_program import IDS, OFFSETS
+from sparse_dispatch.lowering.torch_internals import storage_of, surely, uses_cuda_graphs
+
+
+class _Use(NamedTuple):
+    indices: Node
+    form: str
+    size: Any  # these two are numbers or nodes
+    nnz: Any
+    name: str
+
+
+def _example(x: Any) -> Any:
+    return map_arg(x, lambda node: node.meta["val"])
+
+
+def _call(user: Node, target: Any, *args: Any) -> Any:
+    """A number, or a new node before `user`."""
+    with value_of(next(x for x in user.all_input_nodes if hasattr(x.meta["val"], "fake_mode"))).fake_mode:  # type: ignore[attr-defined]
+        value = target(*_example(args))
+    if isinstance(value, int):
+        return value
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(target, args)
+    node.meta = {key: user.meta[key] for key in ("partitioner_tag", "stack_trace") if key in user.meta}
+    node.meta["val"] = value
+    return node
+
+
+def _size(user: Node, x: Any, dim: int) -> Any:
+    return _call(user, torch.ops.aten.sym_size.int, x, dim)
+
+
+def _matrix_shape(node: Node) -> tuple[Any, ...]:
+    """Of the entries in the first three arguments, if it has those."""
+    args: Any = node.args
+    if node.target in (segment_reduce.OPERATOR, segment_argmax.OPERATOR):
+        return args[5], _size(node, args[4], 0)
+    if node.target is sampled_dot.OPERATOR:
+        return _size(node, args[3], 0), _size(node, args[4], 0)
+    if node.target is block_linear.OPERATOR:
+        sides = [(args[6], _size(node, args[3], 1)), (_size(node, args[4], 1), _size(node, args[3], 2))]
+    elif node.target is sampled_blocks.OPERATOR:
+        sides = [(_size(node, args[3], 1), args[5]), (_size(node, args[4], 1), args[6])]
+    else:
+        return ()
+    return tuple(_call(node, operator.floordiv, *pair) for pair in sides)
+
+
+def _uses(node: Node) -> Iterator[_Use | None]:
+    args: Any = node.args
+    if node.target is edge_program.OPERATOR:
+        for axis in zip(*args[1:4], strict=True):
+            yield _Use(*axis, args[4], "node")  # type: ignore[call-arg]
+    elif shape := _matrix_shape(node):
+        row, col, layout = args[:3]
+        nnz = (
+            shape[row is not None] if None in (row, col) else _size(node, col if layout == "csr" else row, 0)
+        )
+        for indices, size, compressed, name in zip(
+            (row, col), shape, ("csr", "csc"), ("row", "column"), strict=True
+        ):
+            yield indices and _Use(indices, OFFSETS if layout == compressed else IDS, size, nnz, name)
+
+
+def _contents(use: _Use) -> Hashable:
+    x = value_of(use.indices)
+    sizes = x.storage_offset(), x.stride(0), *_example((use.size, use.nnz))
+    return storage_of(x), x.dtype, shape_of(use.indices)[0], use.form, *map(plain, sizes)
+
+
+def _checks_as_it_reads(node: Node) -> bool:
+    return (
+        node.target is segment_reduce.OPERATOR
+        and node.args[2] == "csr"
+        and not runs_triton(value_of(node).device)
+    )
+
+
+def _prepared(user: Node, use: _Use) -> Node:
+    largest = _example(use.nnz if use.form == OFFSETS else use.size)
+    dtype = torch.int32 if surely(largest < 2**31) else torch.int64
+    may_keep = not (runs_triton(value_of(use.indices).device) and uses_cuda_graphs())
+    prepared: Node = _call(user, prepare.OPERATOR, *use, dtype, may_keep)
+    return prepared
+
+
+def prepare_indices(graph: Graph) -> None:
+    uses = {node: found for node in list(graph.nodes) if (found := list(_uses(node)))}
+    needed = {
+        _contents(use)
+        for node, found in uses.items()
+        for use in filter(None, found)
+        if is_backward(node) or not _checks_as_it_reads(node)
+    }
+    prepared: dict[Hashable, Node] = {}
+    for node, found in uses.items():
+        indices = [use and use.indices for use in found]
+        for place, use in enumerate(found):
+            if use and (key := _contents(use)) in needed:
+                indices[place] = prepared[key] = prepared.get(key) or _prepared(node, use)
+        if node.target is edge_program.OPERATOR:
+            forms = [OFFSETS if use.form == OFFSETS else IDS for use in filter(None, found)]
+            node.args = (node.args[0], indices, forms, *node.args[3:])
+        else:
+            node.args = (*indices, *node.args[2:])
+    if uses:
+        graph.eliminate_dead_code()
