@@ -10,14 +10,27 @@
 namespace sd {
 
 // Runs body(0) .. body(tasks - 1). OpenMP's pool is torch's pool: both use the one libgomp in the process.
+// A thread starts on its own range of tasks, which its cache may still hold, and then helps with the others.
 template <class Body>
 inline void parallel_for(int64_t tasks, int64_t threads, const Body& body) {
   if (tasks <= 1 || threads <= 1) {
     for (int64_t task = 0; task < tasks; ++task) body(task);
     return;
   }
-#pragma omp parallel for schedule(dynamic, 1) num_threads(threads)
-  for (int64_t task = 0; task < tasks; ++task) body(task);
+  constexpr int64_t kMostRanges = 64;
+  struct alignas(64) { int64_t next, end; } ranges[kMostRanges];
+  const int64_t count = threads < kMostRanges ? threads : kMostRanges;
+  for (int64_t i = 0; i < count; ++i) ranges[i] = {tasks * i / count, tasks * (i + 1) / count};
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+  for (int64_t thread = 0; thread < threads; ++thread) {
+    for (int64_t i = 0; i < count; ++i) {
+      auto& range = ranges[(thread + i) % count];
+      while (__atomic_load_n(&range.next, __ATOMIC_RELAXED) < range.end) {
+        const int64_t task = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED);
+        if (task < range.end) body(task);
+      }
+    }
+  }
 }
 
 // Zeroed memory for one call of a kernel, or null if none is asked for.
@@ -72,6 +85,16 @@ inline void advise_huge_pages(void* start, int64_t bytes) {
   const uintptr_t last = (reinterpret_cast<uintptr_t>(start) + bytes) & ~(kHugePage - 1);
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
+}
+
+template <class T>
+inline void fill_with_zeros(T* start, int64_t count, int64_t threads) {
+  advise_huge_pages(start, count * sizeof(T));
+  const int64_t tasks = task_count(count, 1 << 16, threads);
+  parallel_for(tasks, threads, [=](int64_t task) {
+    const int64_t begin = count * task / tasks;
+    __builtin_memset(start + begin, 0, (count * (task + 1) / tasks - begin) * sizeof(T));
+  });
 }
 
 }  // namespace sd

@@ -1,7 +1,7 @@
 // out[i] = epilogue(the sum of row i)
 #pragma once
 
-#include "segment_sums.h"
+#include "bands.h"
 
 namespace sd {
 
@@ -41,12 +41,19 @@ struct SegmentReduce {
     bool valid = true;
     sums.valid = &valid;
     epilogue.prepare_outputs(sums.rows * sums.width);
-    sums.for_each_task(2, [this](int64_t, int64_t first_row, int64_t end_row) {
+    int64_t band = 0;
+    if constexpr (Bands<Config>::kApply) band = Bands<Config>{sums}.usual_length();
+    sums.for_each_task(2, [this, band](int64_t, int64_t first_row, int64_t end_row) {
       // A local copy stays in registers, where stores through the outputs could alias *this.
       const SegmentReduce self = *this;
-      self.sums.sum_rows(first_row, end_row, [&](int64_t row, auto sum, int64_t column) SD_INLINE_LAMBDA {
+      const auto emit = [&](int64_t row, auto sum, int64_t column) SD_INLINE_LAMBDA {
         self.epilogue(sum, row, column, self.sums.width);
-      });
+      };
+      if constexpr (Bands<Config>::kApply) {
+        if (band) return Bands<Config>{self.sums}.sum_rows(band, first_row, end_row, emit);
+      }
+      if (self.sums.is_small()) return self.sums.sum_small_rows(first_row, end_row, emit);
+      self.sums.sum_rows(first_row, end_row, emit);
     });
     return valid;
   }

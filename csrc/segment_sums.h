@@ -52,13 +52,18 @@ struct SegmentSums {
     else return 1;
   }
 
+  // Returns an index that is safe to read.
+  SD_INLINE int64_t refuse() const {
+    if (valid) __atomic_store_n(valid, false, __ATOMIC_RELAXED);
+    return 0;
+  }
+
   // Checking a caller's own index here costs less than comparing it with a checked copy.
   SD_INLINE int64_t source_of(int64_t k) const {
     if constexpr (kIndexed) {
       const int64_t id = index[k];
       if (__builtin_expect(uint64_t(id) < uint64_t(x_rows), 1)) return id;
-      if (valid) __atomic_store_n(valid, false, __ATOMIC_RELAXED);
-      return 0;
+      return refuse();
     }
     return k;
   }
@@ -72,6 +77,7 @@ struct SegmentSums {
     return sum;
   }
 
+  template <bool kPrefetches = true>
   SD_INLINE void add_entries(Tile& tile, int64_t begin, int64_t end) const {
     if constexpr (kTile == 1) {
       tile.sums[0][0] += sum_column(begin, end);
@@ -81,11 +87,11 @@ struct SegmentSums {
     for (int64_t k = begin; k < end; ++k) {
       const int64_t ahead = min(k + kAhead, nnz - 1);
       const Input* source = columns + source_of(k) * x_stride;
-      if constexpr (kIndexed) {  // as an integer, because that index is not checked yet
+      if constexpr (kIndexed && kPrefetches) {  // as an integer, because that index is not checked yet
         const uintptr_t later = uintptr_t(columns) + uint64_t(index[ahead]) * (x_stride * sizeof(Input));
         prefetch<kTile * sizeof(Input)>(reinterpret_cast<const void*>(later));
       }
-      if constexpr (kOrdered) __builtin_prefetch(weights + order[ahead]);
+      if constexpr (kOrdered && kPrefetches) __builtin_prefetch(weights + order[ahead]);
       const Acc weight = weight_of(k);
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) tile.sums[v] += weight * load<Acc, kLanes>(source + tile.at(v));
@@ -121,6 +127,19 @@ struct SegmentSums {
       add_entries(tile, rest, end);
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) emit(tile.sums[v], tile.start + tile.at(v));
+    }
+  }
+
+  // Whether all operands fit in a core's own cache, and a row in one tile, with no partial sums.
+  bool is_small() const { return kTile > 1 && width <= kTile && !partials && x_rows * x_stride + 2 * nnz <= 1 << 17; }
+
+  template <class Emit>
+  SD_INLINE void sum_small_rows(int64_t first_row, int64_t end_row, const Emit& emit) const {
+    for (int64_t row = first_row; row < end_row; ++row) {
+      Tile tile = tile_at(0);
+      add_entries<false>(tile, offsets[row], offsets[row + 1]);
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) emit(row, tile.sums[v], tile.at(v));
     }
   }
 

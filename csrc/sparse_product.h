@@ -18,6 +18,7 @@ struct SparseProduct {
     kCount,  // out.offsets[i + 1] = the entries of row i of a @ b
     kMultiply,  // out = a @ b, with sorted rows
     kCheck,  // out.offsets[0] = the number of terms, or -1 if an index that the product would read is bad
+    kQuery,  // as kCount and kMultiply on one thread, into room for every term; it needs no workspace
     kSample,  // out.values = a @ transpose(b) at the entries of out
   };
 
@@ -198,8 +199,30 @@ struct SparseProduct {
     return terms;
   }
 
+  // A bit tells whether a sum has begun, so that only the bits need be zeroed.
+  void query() const {
+    const int64_t words = (columns >> 6) + 1;
+    const Scratch<uint64_t> bits(words + (words >> 6) + 1);
+    Acc* sum = static_cast<Acc*>(__builtin_malloc((columns + 1) * sizeof(Acc)));
+    uint64_t *fine = bits.data, *coarse = fine + words;
+    int64_t k = out.offsets[0] = sum && !bits.has_failed ? 0 : -1;
+    for (int64_t row = 0; row < rows && k >= 0; out.offsets[++row] = k) {
+      for_each_term(a.offsets[row], a.offsets[row + 1], [&](int64_t p, int64_t q) {
+        const uint64_t j = b.ids[q], bit = uint64_t(1) << (j & 63);
+        const Acc term = a.values[p] * b.values[q];
+        sum[j] = fine[j >> 6] & bit ? sum[j] + term : term;
+        fine[j >> 6] |= bit;
+        coarse[j >> 12] |= uint64_t(1) << (j >> 6 & 63);
+      });
+      for (int64_t top = 0; top <= words >> 6; ++top)
+        drain(coarse, top, [&](int64_t f) { drain(fine, f, [&](int64_t j) { out.ids[k] = j, out.values[k++] = sum[j]; }); });
+    }
+    __builtin_free(sum);
+  }
+
   void run() const {
     if (stage == kCheck) return void(out.offsets[0] = checked_terms());
+    if (stage == kQuery) return query();
     if (stage == kMultiply) {
       advise_huge_pages(out.ids, out.offsets[rows] * sizeof *out.ids);
       advise_huge_pages(out.values, out.offsets[rows] * sizeof *out.values);

@@ -152,6 +152,17 @@ SD_INLINE Acc sum_lanes(Vec<Acc, N> v) {
   }
 }
 
+template <class T, int N>
+SD_INLINE bool any_lane(Vec<T, N> v) {
+  if constexpr (sizeof v == 8) {
+    return bit_cast<uint64_t>(v);
+  } else {
+    Vec<T, N / 2> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return any_lane<T, N / 2>(halves[0] | halves[1]);
+  }
+}
+
 constexpr int kCacheLine = 64;
 
 // The last byte is asked for too, because a span need not start on a line.

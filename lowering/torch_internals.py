@@ -8,9 +8,13 @@ from typing import Any, TypeVar
 import torch
 import torch._prims  # registers torch.ops.prims
 from torch import Tensor
+from torch._C import _is_tracing as _jit_is_tracing
+from torch._C import _len_torch_dispatch_stack as _active_modes
 from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad as _forward_ad
+from torch.autograd import profiler as _profiler
 from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T", bound=Tensor)
@@ -33,6 +37,7 @@ ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 CALLS_ATEN = "should_fallback"  # in a node's meta, it keeps Inductor from generating code for the node
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
+empty_on_cpu: Callable[[Any, Any, torch.dtype], Tensor] = torch._C._dynamo.guards._empty_strided_cpu
 
 
 class Function(torch.autograd.Function):
@@ -44,6 +49,16 @@ class Function(torch.autograd.Function):
             return super().apply(*args)
         alive = [out_of_ended_transform(x) if isinstance(x, Tensor) else x for x in args]
         return super(torch.autograd.Function, cls).apply(*alive)  # type: ignore[misc]
+
+
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """One quick check that tensors are like these in all but contents, under the same dispatch modes."""
+    with without_torch_function():
+        sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    )
+    return guards.check
 
 
 def make_wrapper(
@@ -124,7 +139,12 @@ def watching_operators(watch: Callable[[str, Any, Callable[[], Any]], Any]) -> A
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether a real tensor's values are not in its memory, as for some gradients that are all zero."""
-    return tensor.is_neg() or tensor._is_zerotensor() or is_transformed(tensor)
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor() or is_transformed(tensor)
+
+
+def watched_without_modes() -> bool:
+    """What a guard does not tell."""
+    return _forward_ad._current_level >= 0 or _profiler._is_profiler_enabled
 
 
 def has_plain_storage(tensor: Tensor) -> bool:
@@ -140,13 +160,7 @@ def sparsely_read_leaf(node: Any) -> Tensor | None:
 
 
 def operators_are_watched() -> bool:
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or functorch_is_active()
-        or forward_ad_is_active()
-        or torch.autograd.profiler._is_profiler_enabled
-        or torch._C._is_tracing()
-    )
+    return _active_modes() > 0 or functorch_is_active() or watched_without_modes() or _jit_is_tracing()
 
 
 def profiled_as(name: str) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.kernels import cub
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES, Kernel, build
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 DIGIT_BITS = 11
 
@@ -108,3 +109,25 @@ def find_runs(sorted_keys: Tensor) -> tuple[Tensor, Tensor]:
     starts = sorted_keys.new_ones(count, dtype=torch.bool)
     torch.ne(sorted_keys[1:], sorted_keys[:-1], out=starts[1:])
     return offsets_of(starts.cumsum(0).sub_(1), count, index_dtype(count)), starts.sum()
+
+
+@functools.cache
+def _extents_kernel(offset: torch.dtype, id: torch.dtype) -> Kernel | None:
+    return build(
+        "segment_extents", f"using Offset = {CPP_TYPES[offset]}; using Id = {CPP_TYPES[id]};", 7, True
+    )
+
+
+def segment_extents(offsets: Tensor, chosen: Tensor, length: int) -> tuple[Tensor, Tensor] | None:
+    """The start of each chosen segment, and their offsets side by side. None if what it reads is not valid."""
+    segments, count = offsets.numel() - 1, chosen.numel()
+    if kernel := _extents_kernel(offsets.dtype, chosen.dtype) if runs_cpp(offsets) else None:
+        starts, taken = (empty_on_cpu((n,), (1,), torch.int64) for n in (count, count + 1))
+        arrays = offsets.contiguous(), chosen.contiguous(), starts, taken
+        return (starts, taken) if kernel(*[t.data_ptr() for t in arrays], segments, length, count) else None
+    if copy_if_valid(chosen, segments, torch.int64) is None:
+        return None
+    starts, ends = offsets[chosen].long(), offsets[1:][chosen].long()
+    if ((starts < 0) | (ends < starts) | (ends > length)).any():
+        return None
+    return starts, torch.cat([starts.new_zeros(1), (ends - starts).cumsum(0)])

@@ -18,7 +18,7 @@ from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
-from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import Function, surely
 
@@ -92,7 +92,7 @@ def is_by_column(x: Tensor) -> bool:
 class BlockLinear(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return OPERATOR(*arguments)
+        return quickest(OPERATOR, *arguments[:2], *arguments[3:6])(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -135,11 +135,9 @@ def block_linear(
 
     With `by_column`, the transpose of the result is contiguous.
     """
-    call: Callable[..., Tensor]
-    if can_skip_operators(blocks, x, x if bias is None else bias) and entries.are_in_memory():
-        call = _implementation
-    else:
-        call = BlockLinear.apply if needs_autograd(blocks, x, bias) else OPERATOR
+    call: Callable[..., Tensor] = (
+        BlockLinear.apply if needs_autograd(blocks, x, bias) else BlockLinear.forward
+    )
     return call(*entries, blocks, x, bias, outputs, by_column, dtype or x.dtype)
 
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering import torch_internals
-from sparse_dispatch.lowering.dtypes import FLOATS
+from sparse_dispatch.lowering.kernels.ownership import is_owned
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 
 _library = torch.library.Library("sparse_dispatch", "DEF")
 
+_implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
 _PLAIN = (Tensor, torch.nn.Parameter)
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)  # the operators take any strides
 
@@ -24,6 +25,7 @@ def define(
     _library.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sparse_dispatch::{name}", fake, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.sparse_dispatch, name).default
+    _implementations[operator] = implementation
     return operator
 
 
@@ -34,16 +36,23 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def can_skip_operators(*tensors: Tensor) -> bool:
+def can_skip_operators(*tensors: Tensor | None) -> bool:
     """Whether a CPU kernel may take these directly, as nothing traces, profiles or differentiates them."""
     if torch_internals.operators_are_watched():
         return False
     for x in tensors:
-        if type(x) not in _PLAIN or not runs_cpp(x) or x.dtype not in FLOATS or torch_internals.is_lazy(x):
+        if x is None or (type(x) is Tensor and is_owned(x) and runs_cpp(x)):
+            continue
+        if type(x) not in _PLAIN or not runs_cpp(x) or torch_internals.is_lazy(x):
             return False
         if x.requires_grad and torch.is_grad_enabled():
             return False
     return True
+
+
+def quickest(operator: Callable[..., Any], *tensors: Tensor | None) -> Callable[..., Any]:
+    """For a call on these tensors: the operator, or its implementation, which saves the dispatcher's time."""
+    return _implementations[operator] if can_skip_operators(*tensors) else operator
 
 
 def backward_of(*functions: Any) -> Callable[[Callable[..., Any]], None]:

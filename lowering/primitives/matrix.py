@@ -14,7 +14,6 @@ from sparse_dispatch.lowering.ir.updates import Terms
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.ownership import axis_of
-from sparse_dispatch.lowering.torch_internals import is_transformed
 
 _TRANSPOSED = {"coo": "coo", "csr": "csc", "csc": "csr"}
 
@@ -31,11 +30,6 @@ class Entries(NamedTuple):
 
     def transposed(self) -> "Entries":
         return Entries(self.col, self.row, _TRANSPOSED[self.layout])
-
-    def are_in_memory(self) -> bool:
-        """Those that a `torch.func` transform made stay in its wrappers."""
-        row, col, _ = self
-        return not ((row is not None and is_transformed(row)) or (col is not None and is_transformed(col)))
 
     def nnz(self, rows: int, columns: int) -> int:
         if self.row is None or self.col is None:

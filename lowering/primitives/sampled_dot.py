@@ -12,7 +12,7 @@ from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import Function
 
@@ -48,7 +48,7 @@ OPERATOR = define(
 class SampledDot(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return OPERATOR(*arguments)
+        return quickest(OPERATOR, *arguments[:2], *arguments[3:5])(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -71,7 +71,7 @@ class SampledDot(Function):
 
 def sampled_dot(entries: Entries, p: Tensor, q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `p`."""
-    call = SampledDot.apply if needs_autograd(p, q) else OPERATOR
+    call = SampledDot.apply if needs_autograd(p, q) else SampledDot.forward
     result: Tensor = call(*entries, p, q, dtype or p.dtype)
     return result
 

@@ -13,13 +13,14 @@ from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu import segment_reduce as cpu
-from sparse_dispatch.lowering.kernels.cpu.config import are_lists
+from sparse_dispatch.lowering.kernels.cpu.config import PreparedProduct, are_lists
+from sparse_dispatch.lowering.kernels.cpu.scatter_product import prepared_scatter, suits_scattering
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
-from sparse_dispatch.lowering.primitives.library import can_skip_operators, define, needs_autograd
+from sparse_dispatch.lowering.primitives.library import define, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import (
     Entries,
     broadcast_operand,
@@ -31,6 +32,7 @@ from sparse_dispatch.lowering.torch_internals import Function
 
 # With so many rows for each entry, visiting every row costs more than sorting the entries on each call.
 _HYPERSPARSE = 16
+_CPU = torch.device("cpu")
 
 
 def _read_in_place(entries: Entries, weights: Tensor | None, x: Tensor, *rest: Any) -> bool:
@@ -86,21 +88,31 @@ def _run(
     return outputs
 
 
-def usual_product(entries: Entries, weights: Tensor, x: Tensor, rows: int) -> Tensor | None:
-    """A short way for plain tensors on the CPU, which nothing watches. None if it does not serve."""
-    (row, col, layout), nnz = entries, weights.numel()
-    if row is None or col is None or not (weights.is_contiguous() and x.is_contiguous()):
-        return None
-    if weights.dim() != 1 or x.dim() not in (1, 2) or is_dense_enough(rows, x.shape[0], nnz):
-        return None
+def _by_rows(entries: Entries, rows: int, columns: int, nnz: int) -> tuple[Any, Any, Any] | None:
+    """The offsets, ids and order that the CPU's kernel reads."""
+    row, col, layout = entries
+    assert row is not None and col is not None
     if layout == "csr":
-        fits = col.numel() == nnz and are_lists(row, col, rows)
-        return cpu.product(row, col, None, weights, x) if fits else None
-    if rows > _HYPERSPARSE * nnz:
-        return None
-    by_row, by_column = entries.axes(rows, x.shape[0], x.device)
+        return (row, col, None) if col.numel() == nnz and are_lists(row, col, rows) else None
+    by_row, by_column = entries.axes(rows, columns, _CPU)
     (offsets, order), ids = by_row.grouping, by_row.grouped_ids(by_column)
-    return cpu.product(offsets, ids, order, weights, x) if by_row.nnz == nnz else None  # type: ignore[arg-type]
+    return (offsets, ids, order) if by_row.nnz == nnz else None
+
+
+def prepared_product(entries: Entries, weights: Tensor, x: Tensor, rows: int) -> PreparedProduct | None:
+    """For plain tensors on the CPU, if the call is a usual one."""
+    if entries.row is None or entries.col is None or weights.dim() != 1 or x.dim() not in (1, 2):
+        return None
+    columns, nnz = x.shape[0], weights.numel()
+    if not (weights.is_contiguous() and x.is_contiguous()) or is_dense_enough(rows, columns, nnz):
+        return None
+    if entries.layout != "csr":
+        if suits_scattering(rows, nnz, x, entries.layout):
+            return prepared_scatter(*entries, weights, x, rows)
+        if rows > _HYPERSPARSE * nnz:
+            return None
+    matrix = _by_rows(entries, rows, columns, nnz)
+    return matrix and cpu.prepared_product(*matrix, weights, x)
 
 
 def _implementation(
@@ -113,9 +125,10 @@ def _implementation(
     dtype: torch.dtype,
 ) -> Tensor:
     entries = Entries(row, col, layout)
-    is_usual = weights is not None and dtype == x.dtype and runs_cpp(x) and weights.is_cpu
-    if is_usual and (result := usual_product(entries, weights, x, rows)) is not None:  # type: ignore[arg-type]
-        return result
+    if weights is not None and dtype == x.dtype and runs_cpp(x) and weights.is_cpu:
+        call = prepared_product(entries, weights, x, rows)
+        if call and (result := call(weights, x)) is not None:
+            return result
     return _run(entries, weights, x, rows, IDENTITY, (), (dtype,))[0]
 
 
@@ -146,16 +159,10 @@ FUSED_OPERATOR = define(
 )
 
 
-def _call(row: Any, col: Any, layout: str, weights: Tensor | None, x: Tensor, *rest: Any) -> Tensor:
-    is_direct = can_skip_operators(x, x if weights is None else weights) and Entries(row, col).are_in_memory()
-    result: Tensor = (_implementation if is_direct else OPERATOR)(row, col, layout, weights, x, *rest)
-    return result
-
-
 class SegmentReduce(Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return _call(*arguments)
+        return quickest(OPERATOR, *arguments[:2], *arguments[3:5])(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -187,7 +194,7 @@ def segment_reduce(
     entries: Entries, weights: Tensor | None, x: Tensor, rows: int, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Differentiable. Sums in float32 or wider, and rounds once, to `dtype` or else to that of `x`."""
-    call = SegmentReduce.apply if needs_autograd(weights, x) else _call
+    call = SegmentReduce.apply if needs_autograd(weights, x) else SegmentReduce.forward
     result: Tensor = call(*entries, weights, x, rows, dtype or x.dtype)
     return result
 

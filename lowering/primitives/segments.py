@@ -9,38 +9,40 @@ from torch import Tensor
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of, streaming
 from sparse_dispatch.lowering.errors import OperandError, PatternError
 from sparse_dispatch.lowering.kernels.index_checks import checked_offsets, ids_or_error
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.kernels.indices import segment_extents
 from sparse_dispatch.lowering.kernels.select import kernels_on
-from sparse_dispatch.lowering.limits import require_room
+from sparse_dispatch.lowering.limits import fits, require_room
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
+
+
+def segments_if_valid(offsets: Tensor, segments: Tensor, arrays: Sequence[Tensor]) -> list[Tensor] | None:
+    nnz, device = arrays[0].size(0), offsets.device
+    if (extents := segment_extents(offsets, segments, nnz)) is None:
+        return None
+    starts, taken = extents
+    length = int(taken[-1])
+    if not fits(size := length * sum([x.nbytes for x in arrays]) // max(nnz, 1), device):
+        require_room("index", f"the {length:,} chosen entries", size, device)
+    outputs = [x.new_empty((length, *x.shape[1:])) for x in arrays]
+    for x, output in zip(arrays, outputs, strict=True):
+        if output.numel():
+            kernels_on(device).take_segments(starts, taken, x, output)
+    return [taken, *outputs]
 
 
 def _take_segments(
     offsets: Tensor, segments: Tensor, arrays: Sequence[Tensor], total: int | None
 ) -> list[Tensor]:
-    count, nnz = len(offsets) - 1, len(arrays[0])
-    if any(len(x) != nnz or x.device != offsets.device for x in arrays):
+    count, nnz, device = offsets.numel() - 1, arrays[0].size(0), offsets.device
+    if segments.device != device or any(x.size(0) != nnz or x.device != device for x in arrays):
         raise OperandError("take_segments: the arrays differ in length or device")
-    chosen = ids_or_error(
-        segments, count, torch.int64, f"take_segments: there is no segment {{}} among {count}".format
-    )
-    starts, ends = (
-        copy_if_valid(t.index_select(0, chosen), nnz + 1, torch.int64) for t in (offsets, offsets[1:])
-    )
-    if starts is None or ends is None or (ends < starts).any():  # the other offsets need not be read
+    if (found := segments_if_valid(offsets, segments, arrays)) is None:
+        problem = f"take_segments: there is no segment {{}} among {count}".format
+        ids_or_error(segments, count, torch.int64, problem)
         checked_offsets(offsets, count, nnz, "row", torch.int64, wait=True)
-        raise PatternError("take_segments: the offsets changed while they were being read")
-    taken = starts.new_zeros(len(chosen) + 1)
-    torch.cumsum(ends.sub_(starts), 0, out=taken[1:])
-    length = int(taken[-1])
-    size = length * sum(x.nbytes for x in arrays) // max(nnz, 1)
-    require_room("index", f"the {length:,} chosen entries", size, offsets.device)
-    outputs = [x.new_empty((length, *x.shape[1:])) for x in arrays]
-    for x, output in zip(arrays, outputs, strict=True):
-        if output.numel():
-            kernels_on(x.device).take_segments(starts, taken, x, output)
-    return [taken, *outputs]
+        raise PatternError("take_segments: the indices changed while they were being read")
+    return found
 
 
 def _take_segments_fake(

@@ -27,7 +27,8 @@ def sum_terms(
     divisor: float = 1,
 ) -> tuple[Tensor, Tensor]:
     """The positions in order, one in each column, and their sums. Terms add as listed. Differentiable."""
-    if len(sizes) == 1 and dtype in FLOATS and can_skip_operators(x, x if weights is None else weights):
+    are_floats = {dtype, x.dtype, (x if weights is None else weights).dtype} <= set(FLOATS)
+    if len(sizes) == 1 and are_floats and can_skip_operators(x, weights):
         terms = as_terms("sum_terms", Terms(coordinates[0].long(), sources, weights, x))
         if found := in_one_kernel(terms, sizes[0], dtype, divisor):
             return found

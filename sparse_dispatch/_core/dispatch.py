@@ -148,7 +148,7 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
 
 
 def _by_shortcut(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    result = SHORTCUTS[name](*args) if len(args) == 2 and not kwargs else None
+    result = None if kwargs else SHORTCUTS[name](*args)
     return by_rule(name, func, args, kwargs) if result is None else result
 
 

@@ -9,10 +9,10 @@ offsets for the rows of all of them, so each may have its own number of entries.
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from torch import Tensor
 from sparse_dispatch._core.layout import COMPRESSED_DIM, COO, CSR, NAMES, TRANSPOSED, WITHOUT_BLOCKS, Format
 from sparse_dispatch.lowering.kernels.axis import Axis, derived_from, strictly_increasing
 from sparse_dispatch.lowering.kernels.ownership import axes_of, own, owned_with, unobserved
-from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.kernels.streams import is_capturing
 from sparse_dispatch.lowering.primitives.indices import (
     check_indices,
@@ -87,6 +87,7 @@ class Pattern:
     # Whether the compressed matrices of a batch are known to store equally many entries, as native ones do.
     even: bool = False
     borrowed: bool = False  # whether the user may write to the indices
+    prepared_calls: dict[Hashable, Any] = field(default_factory=dict, init=False)  # see Note [Prepared calls]
 
     @staticmethod
     def coo(matrix: Tensor, shape: Sequence[int], coalesced: Claim) -> "Pattern":
@@ -184,7 +185,7 @@ class Pattern:
             matrix = derived_from(axes, "matrix", lambda: torch.stack([axis.ids for axis in axes]).long())
             arrays = list(matrix.unbind())
         indices = tuple(map(owned_with, axes, arrays))
-        return Pattern(self.layout, self.shape, indices, self.was_coalesced, matrix, self.block, self.even)
+        return Pattern(self.layout, self.shape, indices, self.is_coalesced, matrix, self.block, self.even)
 
     def owned(self) -> "Pattern":
         """The entries as they are now, on indices that nothing will write to."""
@@ -216,13 +217,23 @@ class Pattern:
     @property
     def is_coalesced(self) -> bool:
         """Whether the entries are known to be distinct and in the layout's order."""
-        if not self.was_coalesced:
-            return False
-        if self.borrowed and self.device.type == "cpu" and self.is_in_memory and not runs_triton(self.device):
+        if not (self.was_coalesced and self.borrowed):
+            return self.was_coalesced
+        if self.is_in_memory and runs_cpp(self.indices[0]):  # only the CPU can tell without a wait
             return strictly_increasing(self.axes()[:: -1 if self.compressed_dim else 1])
-        # The claim may have been handed down from borrowed indices, after they were rewritten.
-        arguments = self.indices, self._index_sizes, self.compressed_dim
-        return self._remembered("_is_coalesced", True, lambda: is_still_coalesced(*arguments))
+        return True
+
+    @property
+    def claim_for_copies(self) -> Claim:
+        """As `is_coalesced`, but a graph does not come to depend on it."""
+        return self.is_coalesced if self.borrowed and self.coalesced is True else self.coalesced
+
+    def part_of(self, whole: "Pattern") -> "Pattern":
+        """With the claim of the pattern whose rows it has. Only these are read, to see if it still holds."""
+        claim = whole.coalesced
+        if claim is True and whole.borrowed:
+            claim = is_still_coalesced(self.indices, self._index_sizes, self.compressed_dim)
+        return Pattern(self.layout, self.shape, self.indices, claim, None, self.block, self.even)
 
     @property
     def is_row_major(self) -> bool:

@@ -14,7 +14,7 @@ RULES: dict[str, Rule] = {}
 
 # Where ATen's operator must act otherwise than the function of its name, when C++ calls it.
 RULES_BELOW_AUTOGRAD: dict[str, Rule] = {}
-# Tried before the rule, on a call with two arguments. One returns None if it does not serve.
+# Tried before the rule, on a call with no keywords. One returns None if it does not serve.
 SHORTCUTS: dict[str, Rule] = {}
 # For the functions of torch.distributed. They get native sparse tensors as they are, to write into.
 COLLECTIVES: dict[str, Rule] = {}

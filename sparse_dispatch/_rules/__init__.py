@@ -25,6 +25,7 @@ from sparse_dispatch._rules import (  # noqa: F401
     sampled_products,
     serialization,
     shapes,
+    shortcuts,
     softmax,
     solves,
 )

@@ -39,12 +39,16 @@ def _compressed_rows(a: SparseTensor, dim: int, ids: Tensor) -> SparseTensor:
             pattern.compressed_shape
         )
         rows = every.index_select(min(dim, every.dim() - 1), ids).flatten()
-    blocks = values_of(a).unflatten(0, (pattern.index_count, pattern.block_area))
-    offsets, plain, blocks = take_segments_of(pattern.offsets, pattern.plain_ids, blocks, rows)
+    values = (
+        values_of(a).unflatten(0, (pattern.index_count, pattern.block_area))
+        if pattern.block
+        else values_of(a)
+    )
+    offsets, plain, values = take_segments_of(pattern.offsets, pattern.plain_ids, values, rows)
     shape = (*pattern.shape[:dim], ids.size(0), *pattern.shape[dim + 1 :])
     even = pattern.even and dim < len(pattern.batch_shape)
-    picked = Pattern.compressed(pattern.layout, shape, offsets, plain, pattern.coalesced, pattern.block, even)
-    return from_values(picked, blocks.flatten(0, 1))
+    picked = Pattern.compressed(pattern.layout, shape, offsets, plain, False, pattern.block, even)
+    return from_values(picked.part_of(pattern), values.flatten(0, 1) if pattern.block else values)
 
 
 def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) -> Tensor:

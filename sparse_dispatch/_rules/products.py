@@ -1,34 +1,32 @@
 """Every spelling of a matrix product in which one operand or both are sparse."""
 
-import functools
 import math
 from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._core.autograd import from_values, tracks_gradient, values_of
+from sparse_dispatch._core.autograd import from_values, values_of
 from sparse_dispatch._core.entries import in_format
 from sparse_dispatch._core.layout import CSR, Format
 from sparse_dispatch._core.operands import broadcast_shape, differ, same_device, same_shape
 from sparse_dispatch._core.pattern import Pattern
-from sparse_dispatch._core.registry import SHORTCUTS, implements
+from sparse_dispatch._core.registry import implements
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.shared.broadcast import before_broadcast
 from sparse_dispatch._rules.shared.contraction import contract
 from sparse_dispatch._rules.shared.linear import as_layer, suits_layer
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce, usual_product
+from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from sparse_dispatch.lowering.primitives.sparse_product import Matrix, sparse_product
 from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, surely, without_torch_function
 
 Ranks = tuple[int, int] | None
 
 # Above this, a product of two sparse matrices first renumbers the rows and columns that are in use.
-_LONGEST_DENSE_SIDE = 1 << 24
+LONGEST_DENSE_SIDE = 1 << 24
 
 
 def _autocast(x: Any) -> Any:
@@ -143,7 +141,7 @@ def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
     if (
         _is_matrix(a)
         and _is_matrix(b)
-        and not any(surely(n > _LONGEST_DENSE_SIDE) for n in (*a.shape, *b.shape))
+        and not any(surely(n > LONGEST_DENSE_SIDE) for n in (*a.shape, *b.shape))
     ):
         values = values_of(a), values_of(b)
         left, right = (Matrix(*_entries(x, *values), v) for x, v in zip((a, b), values, strict=True))  # type: ignore[arg-type]
@@ -201,29 +199,6 @@ def _product_plus(
         raise OperandError(f"{name}: a {term.dtype} tensor cannot be added to a {dtype} product")
     same_device(name, term, left)
     return plus_term(name, term, _product(name, left, right, ranks, wide=True), beta, alpha).to(dtype)
-
-
-def _shortcut(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
-    """A sparse matrix times a dense one. For a small product, the way through the rule takes too long."""
-    if type(a) is not SparseTensor or type(x) not in (Tensor, torch.nn.Parameter) or any_autocast_enabled():
-        return None
-    if a._contents.pending or a._traced_values is not None:
-        return None
-    pattern, values, shape = a._contents.pattern, a._contents.values, x.shape
-    if pattern.block or len(shape) not in ranks or pattern.shape[1:] != shape[:1]:
-        return None
-    if not can_skip_operators(values, x) or x.layout is not torch.strided or tracks_gradient(a):
-        return None
-    entries = pattern.stored_entries()
-    return usual_product(entries, values, x, pattern.shape[0]) if entries.are_in_memory() else None
-
-
-for _names, _ranks in [
-    ("matmul __matmul__ linalg_matmul", (1, 2)),
-    ("mm spmm _sparse_mm", (2,)),
-    ("mv", (1,)),
-]:
-    implements(*_names.split(), table=SHORTCUTS)(functools.partial(_shortcut, _ranks))
 
 
 @implements("matmul", "__matmul__", "linalg_matmul")

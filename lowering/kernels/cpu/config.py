@@ -1,6 +1,7 @@
 """The parts of a kernel's Config that the CPU kernels share."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from sparse_dispatch.lowering.kernels.build import CPP_TYPES, instruction_set
 MOST_VECTORS = 8
 BLOCK = 2048  # see Note [Long rows]
 TASKS_PER_THREAD = 16  # as in runtime.h
+# Takes weights and an operand like those that it was prepared for. None if an index is bad.
+PreparedProduct = Callable[[Tensor, Tensor], Tensor | None]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,19 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.block_linear import block_linear
-from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, declarations
+from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of
+from sparse_dispatch.lowering.kernels.cpu.spread_rows import spread_kernel
 
 MOST_COLUMNS = 1 << 14
 SLAB_ELEMENTS = 1 << 22
 _BAND = 4
-
-
-@functools.cache
-def _kernel(dtypes: tuple[torch.dtype, ...]) -> Kernel | None:
-    types = dict(zip(("Offset", "Index", "Order", "Weight", "Acc"), dtypes, strict=True))
-    return build("spread_rows", declarations(**types, kRows=_BAND), fields=9)
 
 
 @functools.lru_cache(maxsize=64)
@@ -39,8 +33,8 @@ def dense_linear(
     """Declines if `x` holds NaN or infinity, which a zero would spread where an absent entry does not."""
     (offsets, order), index = row.grouping, row.grouped_ids(col)
     assert index is not None
-    kernel = _kernel(
-        (*[t.dtype for t in (offsets, index, offsets if order is None else order, weights)], acc)
+    kernel = spread_kernel(
+        _BAND, (*[t.dtype for t in (offsets, index, offsets if order is None else order, weights)], acc)
     )
     if kernel is None or not all(bound.isfinite() for bound in (x.t() if x.stride(0) == 1 else x).aminmax()):
         return False
@@ -54,7 +48,7 @@ def dense_linear(
     addresses = [*map(address_of, (offsets, index, order, weights, slab))]
     for first in range(0, row.size, most_bands * _BAND):
         part = output[:, first : first + most_bands * _BAND]
-        kernel(*addresses, first, part.size(1), columns, torch.get_num_threads())
+        kernel(*addresses, first, part.size(1), columns, row.nnz, torch.get_num_threads())
         bands = -(-part.size(1) // _BAND)
         blocks = slab[: bands * pieces].mT
         block_linear(

@@ -10,10 +10,18 @@ from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
-from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, declarations, dtype_of, tile_for
+from sparse_dispatch.lowering.kernels.cpu.config import (
+    BLOCK,
+    PreparedProduct,
+    address_of,
+    declarations,
+    dtype_of,
+    tile_for,
+)
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
 from sparse_dispatch.lowering.kernels.memory import note_gather
 from sparse_dispatch.lowering.kernels.reference import segment_reduce as reference
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 
 @functools.cache
@@ -77,7 +85,7 @@ def segment_reduce(
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepared(width: int, *inputs: torch.dtype | None) -> Kernel | None:
+def _plain_kernel(width: int, *inputs: torch.dtype | None) -> Kernel | None:
     *_, weight, dtype = inputs
     if not (width and dtype in FLOATS and weight == dtype):
         return None
@@ -85,17 +93,24 @@ def _prepared(width: int, *inputs: torch.dtype | None) -> Kernel | None:
     return _kernel(inputs, acc, tile_for(width, acc), IDENTITY, (), (dtype,))
 
 
-def product(offsets: Tensor, ids: Tensor, order: Tensor | None, weights: Tensor, x: Tensor) -> Tensor | None:
-    """The usual call, with all else looked up. Its operands fit, and are contiguous. None as for `launch`."""
-    shape, rows, nnz = x.shape, offsets.numel() - 1, ids.numel()
-    width = shape[1] if len(shape) == 2 else 1
-    kernel = _prepared(width, offsets.dtype, ids.dtype, dtype_of(order), weights.dtype, x.dtype)
-    if kernel is None or not shape[0]:
+def prepared_product(
+    offsets: Tensor, ids: Tensor, order: Tensor | None, weights: Tensor, x: Tensor
+) -> PreparedProduct | None:
+    """With no epilogue, for operands that fit and are contiguous."""
+    (columns, *tail), rows, nnz, dtype = x.shape, offsets.numel() - 1, ids.numel(), x.dtype
+    width, shape, strides = tail[0] if tail else 1, (rows, *tail), (*tail, 1)
+    kernel = _plain_kernel(width, offsets.dtype, ids.dtype, dtype_of(order), weights.dtype, dtype)
+    if kernel is None or not columns:
         return None
-    output = x.new_empty((rows, width) if len(shape) == 2 else rows)
-    note_gather(x, nnz)
-    is_valid = kernel(
-        *(offsets.data_ptr(), ids.data_ptr(), address_of(order), weights.data_ptr(), x.data_ptr(), 0),
-        *(width, shape[0], rows, nnz, width, torch.get_num_threads(), 0, output.data_ptr()),
-    )
-    return output if is_valid else None
+
+    # Addresses are read anew: sharing memory with another process moves it.
+    def call(weights: Tensor, x: Tensor) -> Tensor | None:
+        output = empty_on_cpu(shape, strides, dtype)
+        note_gather(x, nnz)
+        is_valid = kernel(
+            *(offsets.data_ptr(), ids.data_ptr(), address_of(order), weights.data_ptr(), x.data_ptr(), 0),
+            *(width, columns, rows, nnz, width, torch.get_num_threads(), 0, output.data_ptr()),
+        )
+        return output if is_valid else None
+
+    return call

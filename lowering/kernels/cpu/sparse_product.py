@@ -15,9 +15,11 @@ from sparse_dispatch.lowering.kernels.cpu.config import address_of, are_lists, d
 from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 from sparse_dispatch.lowering.limits import fits, require_room
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 Product = tuple[Tensor, Tensor, Tensor]
-_COUNT, _MULTIPLY, _CHECK, _SAMPLE = range(4)
+_COUNT, _MULTIPLY, _CHECK, _QUERY, _SAMPLE = range(5)
+_MOST_TERMS = 1 << 16  # of a query on one thread
 _LONG_ROW = 1 << 15  # the fewest entries that threads share
 
 
@@ -99,11 +101,23 @@ def query(a: Sequence[Tensor], b: Sequence[Tensor], rows: int, inner: int, colum
             return None
     if (kernel := _kernel(a[1].dtype, b[1].dtype, torch.int64, dtype)) is None:
         return None
-    operands, terms = [*a, *b], ctypes.c_int64()
-    sizes = rows, columns, 0, _CHECK, 1, count, inner, b[1].numel()
-    kernel(*map(address_of, operands), ctypes.addressof(terms), 0, 0, 0, 0, *sizes)
-    is_possible = terms.value >= 0 and fits(terms.value * (8 + dtype.itemsize), a[2].device)
-    return _product(kernel, operands, columns, False) if is_possible else None
+    addresses, offsets = [t.data_ptr() for t in (*a, *b)], (ctypes.c_int64 * (rows + 1))()
+    sizes = 1, count, inner, b[1].numel()
+    kernel(*addresses, ctypes.addressof(offsets), 0, 0, 0, 0, rows, columns, 0, _CHECK, *sizes)
+    if (terms := offsets[0]) < 0 or not fits(terms * (8 + dtype.itemsize), a[2].device):
+        return None
+    if terms + rows * (columns >> 12) > _MOST_TERMS:
+        return _product(kernel, [*a, *b], columns, False)
+    ids, values = empty_on_cpu((terms,), (1,), torch.int64), empty_on_cpu((terms,), (1,), dtype)
+    result = ctypes.addressof(offsets), ids.data_ptr(), values.data_ptr()
+    kernel(*addresses, *result, 0, 0, rows, columns, 0, _QUERY, *sizes)
+    if offsets[0] < 0:  # there was no memory
+        return None
+    return (
+        torch.frombuffer(offsets, dtype=torch.int64).clone(),
+        ids.resize_(offsets[rows]),
+        values.resize_(offsets[rows]),
+    )
 
 
 def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:

@@ -19,4 +19,4 @@ def take_segments(starts: Tensor, offsets: Tensor, source: Tensor, output: Tenso
         return reference.take_segments(starts, offsets, source, output)
     source = source.resolve_conj().resolve_neg().contiguous()
     pointers = [t.data_ptr() for t in (starts, offsets, source, output)]
-    kernel(*pointers, output.nbytes // len(output), len(starts), torch.get_num_threads())
+    kernel(*pointers, output.nbytes // output.size(0), starts.numel(), torch.get_num_threads())

@@ -22,7 +22,7 @@ from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.limits import require_countable, require_room
-from sparse_dispatch.lowering.primitives.library import needs_autograd
+from sparse_dispatch.lowering.primitives.library import needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.segments import repeat_indices, take_segments
 from sparse_dispatch.lowering.torch_internals import is_readable, is_traced, surely, version_of
 
@@ -103,7 +103,7 @@ def _broadcast_coo(
         sizes.append(nnz if dim in varying else size)
     lists = math.prod(shape[:first])
     matrix = repeat_indices(zero_ids(values[:0]), sources, steps, sizes, lists * nnz * copies)
-    ordered = not any(first < dim < last for dim in _grown(old, shape)) and pattern.coalesced
+    ordered = not any(first < dim < last for dim in _grown(old, shape)) and pattern.claim_for_copies
     return from_values(Pattern.coo(matrix, shape, ordered), _repeated(values, lists, copies, dense))
 
 
@@ -139,7 +139,9 @@ def _broadcast_compressed(
         offsets = lengths.new_zeros(math.prod(new.compressed_shape) + 1)
         offsets[1:].view(new.compressed_shape).copy_(lengths)
         offsets.cumsum_(0)
-    result = Pattern.compressed(old.layout, shape, offsets, ids, old.coalesced, old.block, old.even)
+    result = Pattern.compressed(
+        old.layout, shape, offsets, ids, pattern.claim_for_copies, old.block, old.even
+    )
     return from_values(result, blocks.flatten(0, 1))
 
 
@@ -148,7 +150,9 @@ def take_segments_of(
 ) -> list[Tensor]:
     """The offsets, ids and values of the chosen rows. Differentiable."""
     if not needs_autograd(values):
-        taken: list[Tensor] = take_segments(offsets, rows, [ids, values], total)
+        taken: list[Tensor] = quickest(take_segments, offsets, rows, ids, values)(
+            offsets, rows, [ids, values], total
+        )
         return taken
     offsets, ids, entries = take_segments(
         offsets, rows, [ids, torch.arange(ids.size(0), device=ids.device)], total
