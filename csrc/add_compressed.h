@@ -6,7 +6,7 @@
 
 namespace sd {
 
-// Config names the types Index, Value and Acc.
+// Config names the types Index, Value and Acc, and the constant kPlaces.
 template <class Config>
 struct AddCompressed {
   using Index = typename Config::Index;
@@ -29,6 +29,7 @@ struct AddCompressed {
 
   // In the order in which the launcher packs them.
   Matrix a, b, out;
+  int32_t *a_places, *b_places;  // if kPlaces, where each entry goes
   const Acc* alpha;
   Cut* cuts;  // tasks + 1, zeroed
   int64_t rows, stage, tasks, threads;
@@ -85,8 +86,13 @@ struct AddCompressed {
     const auto put = [&](Index id, Acc value) { out.ids[k] = id, store(out.values + k++, Vec<Acc, 1>{value}); };
     while ((p < p_end) & (q < q_end)) {
       const Index i = a.ids[p], j = b.ids[q];
+      if constexpr (Config::kPlaces) a_places[p] = b_places[q] = k;  // that of the one that waits is written again
       put(min(i, j), kept_if(i <= j, load_one<Acc>(a.values + p)) + kept_if(j <= i, scale * load_one<Acc>(b.values + q)));
       p += i <= j, q += j <= i;
+    }
+    if constexpr (Config::kPlaces) {
+      for (int64_t i = p; i < p_end; ++i) a_places[i] = k + i - p;
+      for (int64_t i = q; i < q_end; ++i) b_places[i] = k + i - q;
     }
     for (; p < p_end; ++p) put(a.ids[p], load_one<Acc>(a.values + p));
     for (; q < q_end; ++q) put(b.ids[q], scale * load_one<Acc>(b.values + q));

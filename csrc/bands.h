@@ -1,5 +1,6 @@
 // A product with a vector, for a matrix such as a stencil, in which most rows are the one before them moved
-// right by one. A band of such rows is summed side by side, and reads x in whole vectors.
+// right by one. A band of such rows is summed side by side, and reads x in whole vectors. Offsets are
+// checked as they are read, as ids are.
 #pragma once
 
 #include "segment_sums.h"
@@ -12,20 +13,21 @@ struct Bands {
   using Acc = typename Config::Acc;
   static constexpr bool kApply = Sums::kTile == 1 && Sums::kIndexed && Sums::kWeighted && !Sums::kOrdered;
   static constexpr int kRows = 8, kLongest = 32;
+  using Offset = std::make_unsigned_t<typename Config::Offset>;
   using Column = Vec<Acc, kRows>;
 
   const Sums s;
 
   // Whether the rows from `row` on are a band, with `length` entries in each.
   SD_INLINE bool is_band(int64_t row, int64_t length) const {
-    using Offset = typename Config::Offset;
     using Bits = std::make_unsigned_t<typename Config::Index>;
     const auto lengths = load_bits<Offset, kRows>(s.offsets + row + 1) - load_bits<Offset, kRows>(s.offsets + row);
-    if (any_lane<Offset, kRows>(lengths ^ Offset(length))) return false;
+    const int64_t begin = s.offsets[row];
+    if (any_lane<Offset, kRows>(lengths ^ Offset(length)) || begin < 0 || begin > s.nnz - kRows * length) return false;
     Vec<Bits, kRows> steps{};
 #pragma GCC unroll 9
     for (int64_t i = 0; i < length; ++i) {
-      const auto* ids = s.index + s.offsets[row] + min(i * kRows, (kRows - 1) * length - kRows);
+      const auto* ids = s.index + begin + min(i * kRows, (kRows - 1) * length - kRows);
       steps |= (load_bits<Bits, kRows>(ids + length) - load_bits<Bits, kRows>(ids)) ^ 1;
     }
     return !any_lane<Bits, kRows>(steps);
@@ -37,7 +39,7 @@ struct Bands {
     constexpr int kSamples = 7;
     const auto sample = [&](int i) { return (s.rows - kRows) * (i * 389 % 1024) / 1024; };
     for (int first = 1; 2 * first <= kSamples; ++first) {
-      const int64_t length = s.offsets[sample(first) + 1] - s.offsets[sample(first)];
+      const int64_t length = Offset(s.offsets[sample(first) + 1]) - Offset(s.offsets[sample(first)]);
       int bands = 0;
       for (int i = 1; 2 <= length && length <= kLongest && i <= kSamples; ++i) bands += is_band(sample(i), length);
       if (2 * bands > kSamples) return length;
@@ -63,13 +65,12 @@ struct Bands {
     return Column{w(0), w(1), w(2), w(3), w(4), w(5), w(6), w(7)};
   }
 
-  // Bands start at fixed rows, so that no bit depends on the threads.
   template <int kLength, class Emit>
-  SD_INLINE void sum_of_length(int64_t any_length, int64_t first_row, int64_t end_row, const Emit& emit) const {
+  SD_INLINE void sum_rows(int64_t any_length, int64_t first_row, int64_t end_row, const Emit& emit) const {
     const int64_t length = kLength ? kLength : any_length;
-    for (int64_t row = (first_row + kRows - 1) / kRows * kRows; row < end_row; row += kRows) {
+    for (int64_t row = first_row; row < end_row; row += kRows) {
       if (row + kRows > s.rows || !is_band(row, length)) {
-        for (int64_t i = row; i < min(row + kRows, s.rows); ++i) emit(i, sum_of(i), 0);
+        for (int64_t i = row; i < min(row + kRows, s.rows); ++i) emit(i, sum_of(i));
         continue;
       }
       const int64_t begin = s.offsets[row];
@@ -81,27 +82,33 @@ struct Bands {
         sums += weights_of<kLength>(s.weights + begin, length, i) * load<Acc, kRows>(s.x + id);
       }
 #pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) emit(row + i, typename Sums::V{sums[i]}, 0);
+      for (int i = 0; i < kRows; ++i) emit(row + i, typename Sums::V{sums[i]});
     }
   }
 
+  // In blocks, to keep the rounding error of a long row small.
   SD_INLINE typename Sums::V sum_of(int64_t row) const {
     const int64_t begin = s.offsets[row], end = s.offsets[row + 1];
-    return typename Sums::V{end - begin < Config::kBlock ? s.sum_column(begin, end) : sum_of_long(row)};
+    if (begin < 0 || end < begin || end > s.nnz) return typename Sums::V{Acc(s.refuse())};
+    Acc sum = 0;
+    for (int64_t k = begin; k < end; k += Config::kBlock) sum += s.sum_column(k, min(k + Config::kBlock, end));
+    return typename Sums::V{sum};
   }
 
-  __attribute__((noinline)) Acc sum_of_long(int64_t row) const {
-    Acc total = 0;
-    s.sum_row(row, [&](auto sum, int64_t) { total = sum[0]; });
-    return total;
-  }
-
-  // As SegmentSums::sum_rows. The lengths are those of the usual stencils in two and three dimensions.
-  template <class Emit>
-  SD_INLINE void sum_rows(int64_t length, int64_t first_row, int64_t end_row, const Emit& emit) const {
-    if (length == 5) sum_of_length<5>(length, first_row, end_row, emit);
-    else if (length == 7) sum_of_length<7>(length, first_row, end_row, emit);
-    else sum_of_length<0>(length, first_row, end_row, emit);
+  // Bands start at fixed rows, so that no bit depends on the threads.
+  template <class Epilogue>
+  void run(int64_t length, const Epilogue& shared) const {
+    const int64_t bands = (s.rows + kRows - 1) / kRows, tasks = task_count(s.nnz, 1 << 14, s.threads);
+    parallel_for(tasks, s.threads, [&](int64_t task) {
+      const Bands self = *this;
+      const Epilogue epilogue = shared;
+      const auto emit = [&](int64_t row, auto sum) SD_INLINE_LAMBDA { epilogue(sum, row, 0, 1); };
+      const int64_t first = bands * task / tasks * kRows, end = bands * (task + 1) / tasks * kRows;
+      // Those of the usual stencils in two and three dimensions.
+      if (length == 5) self.template sum_rows<5>(length, first, end, emit);
+      else if (length == 7) self.template sum_rows<7>(length, first, end, emit);
+      else self.template sum_rows<0>(length, first, end, emit);
+    });
   }
 };
 

@@ -46,6 +46,7 @@ struct GroupEntries {
   const Value* values;
   Value* sums;
   int64_t *order, *offsets;
+  int32_t* places;  // the group of each entry, beside the sums; may be null. The words then carry no values
   int64_t count, bucket_bits, low_bits, sorted_bits, entry_bits, stage, threads;
 
   // A payload is an entry's number. One of 32 bits is its value instead, which saves gathering that later.
@@ -186,9 +187,14 @@ struct GroupEntries {
         while (++k < end && words[k] >> entry_bits == low);
       } else {
         using Acc = typename Config::Acc;
+        const int64_t first = k;
         double sum = value_at(k);
         while (++k < end && words[k] >> entry_bits == low) sum += value_at(k);
         store(sums + group, Vec<Acc, 1>{Acc(sum)});
+        for (int64_t at = first, mask = (int64_t(1) << entry_bits) - 1; places && at < k; ++at) {
+          __builtin_prefetch(places + (words[min(at + 32, count - 1)] & mask), 1);
+          places[words[at] & mask] = group;
+        }
       }
     }
     if constexpr (Config::kCompressed) {
@@ -214,6 +220,7 @@ struct GroupEntries {
       offsets[groups] = count;
     } else {
       advise_huge_pages(sums, groups * sizeof *sums);
+      if (places) advise_huge_pages(places, count * sizeof *places);
     }
     parallel_for(tasks, threads, [&](int64_t task) {
       const GroupEntries self = *this;

@@ -18,7 +18,6 @@ struct SegmentReduce {
     constexpr int kAtOnce = __BIGGEST_ALIGNMENT__ / sizeof(Bits);
     constexpr Bits kSign = ~(Bits(-1) >> 1);
     const auto* offsets = sums.offsets;
-    if (offsets[0] != 0 || offsets[sums.rows] != sums.nnz) return -1;
     Vec<Bits, kAtOnce> lengths{};
     int64_t row = 0;
     for (; row + kAtOnce <= sums.rows; row += kAtOnce) {
@@ -33,25 +32,25 @@ struct SegmentReduce {
 
   // False if an index is bad, or there is no memory for the partial sums.
   bool run() {
+    if (sums.offsets[0] != 0 || sums.offsets[sums.rows] != sums.nnz) return false;
+    bool valid = true;
+    sums.valid = &valid;
+    epilogue.prepare_outputs(sums.rows * sums.width);
+    if constexpr (Bands<Config>::kApply) {
+      const Bands<Config> bands{sums};
+      if (const int64_t length = bands.usual_length()) return bands.run(length, epilogue), valid;
+    }
     const int64_t longest = longest_row();
     if (longest < 0) return false;
     const Scratch<typename Config::Acc> partials(longest < Config::kBlock ? 0 : sums.nnz / Config::kBlock * sums.width);
     if (partials.has_failed) return false;
     sums.partials = partials.data;
-    bool valid = true;
-    sums.valid = &valid;
-    epilogue.prepare_outputs(sums.rows * sums.width);
-    int64_t band = 0;
-    if constexpr (Bands<Config>::kApply) band = Bands<Config>{sums}.usual_length();
-    sums.for_each_task(2, [this, band](int64_t, int64_t first_row, int64_t end_row) {
+    sums.for_each_task(2, [this](int64_t, int64_t first_row, int64_t end_row) {
       // A local copy stays in registers, where stores through the outputs could alias *this.
       const SegmentReduce self = *this;
       const auto emit = [&](int64_t row, auto sum, int64_t column) SD_INLINE_LAMBDA {
         self.epilogue(sum, row, column, self.sums.width);
       };
-      if constexpr (Bands<Config>::kApply) {
-        if (band) return Bands<Config>{self.sums}.sum_rows(band, first_row, end_row, emit);
-      }
       if (self.sums.is_small()) return self.sums.sum_small_rows(first_row, end_row, emit);
       self.sums.sum_rows(first_row, end_row, emit);
     });

@@ -19,6 +19,7 @@ struct TransposeCompressed {
 
   // In the order in which the launcher packs them.
   Matrix in, out;
+  int32_t* places;  // where each entry goes; may be null
   Index* cursors;  // tasks * length, zeroed
   int64_t rows, length, tasks;
 
@@ -47,6 +48,7 @@ struct TransposeCompressed {
     parallel_for(tasks, tasks, [&](int64_t task) {
       const Matrix from = in, to = out;
       Index* cursor = cursors + task * length;
+      int32_t* const place = places;
       const int64_t limit = first_entry(task + 1);
       for (int64_t k = first_entry(task), row = row_holding(from.offsets, rows, k); k < limit; ++row) {
         for (const int64_t end = min<int64_t>(from.offsets[row + 1], limit); k < end; ++k) {
@@ -54,6 +56,7 @@ struct TransposeCompressed {
           __builtin_prefetch(to.ids + ahead, 1);
           __builtin_prefetch(to.values + ahead, 1);
           to.ids[at] = row, to.values[at] = from.values[k];
+          if (place) place[k] = at;
         }
       }
     });

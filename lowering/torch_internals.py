@@ -17,6 +17,7 @@ from torch.autograd import forward_ad as _forward_ad
 from torch.autograd import profiler as _profiler
 from torch.utils import _python_dispatch, _pytree
 
+_guards: Any = torch._C._dynamo.guards
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 CALLS_ATEN = "should_fallback"  # in a node's meta, it keeps Inductor from generating code for the node
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
-empty_on_cpu: Callable[[Any, Any, torch.dtype], Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_cpu: Callable[[Any, Any, torch.dtype], Tensor] = _guards._empty_strided_cpu
 
 
 class Function(torch.autograd.Function):
@@ -55,10 +56,8 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
     """One quick check that tensors are like these in all but contents, under the same dispatch modes."""
     with without_torch_function():
         sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    )
-    return guards.check
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check  # type: ignore[no-any-return]
 
 
 def make_wrapper(

@@ -119,7 +119,7 @@ def _extents_kernel(offset: torch.dtype, id: torch.dtype) -> Kernel | None:
 
 
 def segment_extents(offsets: Tensor, chosen: Tensor, length: int) -> tuple[Tensor, Tensor] | None:
-    """The start of each chosen segment, and their offsets side by side. None if what it reads is not valid."""
+    """The start of each chosen segment, and their offsets side by side. None if an index is bad."""
     segments, count = offsets.numel() - 1, chosen.numel()
     if kernel := _extents_kernel(offsets.dtype, chosen.dtype) if runs_cpp(offsets) else None:
         starts, taken = (empty_on_cpu((n,), (1,), torch.int64) for n in (count, count + 1))

@@ -18,6 +18,8 @@ from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import new_data_dependent_size
 
+_CACHED_KEYS = 1 << 15
+
 
 def _ranks(keys: Tensor) -> tuple[Tensor, int]:
     """Small keys in the same order, and a bound on them."""
@@ -89,9 +91,17 @@ def _common_keys(
 
 
 def _locate(wanted: Sequence[Tensor], stored: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
-    wanted_keys, stored_keys, _ = _common_keys(wanted, stored, sizes)
+    wanted_keys, stored_keys, bound = _common_keys(wanted, stored, sizes)
     count = len(stored_keys)
-    found = torch.searchsorted(stored_keys, wanted_keys)
+    if runs_cpp(wanted_keys) and count > _CACHED_KEYS < len(
+        wanted_keys
+    ):  # in order, searches share their way
+        ordered, order = sort_keys(wanted_keys, bound)
+        found = torch.empty_like(order, dtype=torch.int64).index_put_(
+            (order,), torch.searchsorted(stored_keys, ordered)
+        )
+    else:
+        found = torch.searchsorted(stored_keys, wanted_keys)
     padded = torch.cat([stored_keys, stored_keys.new_full((1,), -1)])
     return found.masked_fill_(padded[found] != wanted_keys, count)
 

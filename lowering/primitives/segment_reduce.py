@@ -108,7 +108,7 @@ def prepared_product(entries: Entries, weights: Tensor, x: Tensor, rows: int) ->
         return None
     if entries.layout != "csr":
         if suits_scattering(rows, nnz, x, entries.layout):
-            return prepared_scatter(*entries, weights, x, rows)
+            return prepared_scatter(entries.row, entries.col, entries.layout, weights, x, rows)
         if rows > _HYPERSPARSE * nnz:
             return None
     matrix = _by_rows(entries, rows, columns, nnz)

@@ -10,7 +10,7 @@ another on the way out. Inside a compiled graph or a `torch.func` transform, whe
 gradient in between, a tensor remembers the values that it was made from and gradients go straight to those.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -124,7 +124,7 @@ def from_values(pattern: Pattern, values: Tensor) -> SparseTensor:
     if not tracks_gradient(values):
         return SparseTensor._holding(Contents(pattern, values.detach() if values.requires_grad else values))
     with outside_transforms():
-        a = FromValues.apply(pattern, values)
+        a = cast(SparseTensor, FromValues.apply(pattern, values))
     if is_traced(values):
         a._traced_values = a._stored, values
     return a

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch._core.autograd import from_values, tracks_gradient, values_of
-from sparse_dispatch._core.layout import COMPRESSED_DIM, COO, CSC, CSR, TRANSPOSED, Format
+from sparse_dispatch._core.layout import COMPRESSED_DIM, COO, CSC, CSR, Format
 from sparse_dispatch._core.pattern import Block, Pattern, ravel
 from sparse_dispatch._core.tensor import SparseTensor
-from sparse_dispatch.lowering.dtypes import index_dtype, is_inexact
-from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
-from sparse_dispatch.lowering.kernels.cpu.transpose_compressed import transpose_compressed
+from sparse_dispatch.lowering.dtypes import is_inexact
+from sparse_dispatch.lowering.kernels.axis import derived_from
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.limits import require_room
+from sparse_dispatch.lowering.primitives import merge
 from sparse_dispatch.lowering.primitives.group import Groups, group
 from sparse_dispatch.lowering.primitives.indices import compress_ids, true_positions
-from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
+from sparse_dispatch.lowering.torch_internals import operators_are_watched
 
 
 def sum_rows(entries: Entries, x: Tensor, rows: int) -> Tensor:
@@ -67,29 +69,24 @@ def pattern_of(
     return Pattern.compressed(format.layout, shape, offsets, groups.distinct[1].clone(), True, block), groups
 
 
-def _in_one_kernel(
-    format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor, source: Pattern | None
-) -> tuple[Pattern, Tensor] | None:
-    if format.blocksize or not (ids and values.dim() == 1 and can_skip_operators(values)):
-        return None
-    index: torch.dtype | None = None
-    if format.layout != COO:
-        is_narrow = source is not None and source.indices[0].dtype == source.indices[1].dtype == torch.int32
-        index = index_dtype(max(*shape, len(values))) if is_narrow else torch.int64
-    last_is_sorted = source is not None and source.is_coalesced and not source.block
-    if (found := group_entries(*_sort_keys(format, shape, ids), values, index, last_is_sorted)) is None:
-        return None
-    assert found.sums is not None
-    if index is None:
-        return Pattern.coo(found.indices[0], shape, True), found.sums
-    return Pattern.compressed(format.layout, shape, found.indices[0], found.indices[1]), found.sums
+def _read_once(pattern: Pattern) -> Sequence[Tensor]:
+    """The coordinates for a sort, which checks them as it reads them, and keeps none."""
+    is_as_stored = pattern.layout == COO and all(t.dtype == torch.int64 for t in pattern.indices)
+    return pattern.indices if is_as_stored else pattern.coordinates()
 
 
 def _summed(
     format: Format, shape: Sequence[int], ids: Sequence[Tensor], values: Tensor, source: Pattern | None = None
 ) -> tuple[Pattern, Tensor]:
-    if found := _in_one_kernel(format, shape, ids, values, source):
-        return found
+    if ids and not format.blocksize and merge.can_merge(values):
+        like, is_sorted = (
+            (source.indices[:2], not source.block and source.is_coalesced) if source else ((), False)
+        )
+        compress = format.layout != COO
+        indices, sums = merge.coalesce(*_sort_keys(format, shape, ids), values, compress, like, is_sorted)
+        if compress:
+            return Pattern.compressed(format.layout, shape, indices[0], indices[1]), sums
+        return Pattern.coo(indices[0], shape, True), sums
     pattern, groups = pattern_of(format, shape, ids, values)
     entries = Entries(groups.offsets, groups.order, "csr")
     if format.blocksize:
@@ -106,22 +103,48 @@ def from_entries(format: Format, shape: Sequence[int], ids: Sequence[Tensor], va
 
 
 def _made_distinct(
-    pattern: Pattern, values: Tensor, merge: Callable[[Pattern, Tensor], tuple[Pattern, Tensor]]
+    pattern: Pattern, values: Tensor, combine: Callable[[Pattern, Tensor], tuple[Pattern, Tensor]]
 ) -> SparseTensor:
     if pattern.block is None:
-        return from_values(*merge(pattern, values))
-    blocks, values = merge(
+        return from_values(*combine(pattern, values))
+    blocks, values = combine(
         pattern.of_blocks(), values.unflatten(0, (pattern.index_count, pattern.block_area))
     )
     return from_values(blocks.with_blocks_of(pattern), values.flatten(0, 1))
+
+
+class Duplicates(NamedTuple):
+    """How the entries of a pattern fall on those of its coalesced form."""
+
+    distinct: Pattern
+    places: Tensor | None  # of each entry, among those; a graph does without
+    firsts: Tensor  # of the entries at each
+
+
+def _duplicates(pattern: Pattern, like: Tensor) -> Duplicates:
+    distinct, groups = pattern_of(pattern.format, pattern.shape, pattern.coordinates(), like)
+    places = groups.of_each_entry() if pattern.is_in_memory else None
+    return Duplicates(distinct.owned(), places, groups.order[groups.offsets[:-1]])
+
+
+def known_duplicates(pattern: Pattern) -> list[Duplicates]:
+    """Empty until backward has needed them. It asks several times, and so do later steps on equal indices."""
+    if (
+        not (pattern.is_in_memory and runs_cpp(pattern.indices[0]))
+        or operators_are_watched()
+        or torch.is_inference_mode_enabled()
+    ):
+        return []
+    return derived_from(pattern.axes(), ("duplicates", pattern.layout, pattern.shape), list[Duplicates])
 
 
 def without_repeats(pattern: Pattern, values: Tensor) -> SparseTensor:
     """A coalesced tensor from entries whose duplicates repeat one value, as gradients do."""
 
     def first_of_each(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
-        distinct, groups = pattern_of(pattern.format, pattern.shape, pattern.coordinates(), values)
-        return distinct, take_rows(values, groups.order[groups.offsets[:-1]])
+        if not (known := known_duplicates(pattern)):
+            known.append(_duplicates(pattern, values))
+        return known[0].distinct, take_rows(values, known[0].firsts)
 
     return (
         from_values(pattern, values)
@@ -134,7 +157,7 @@ def coalesced(a: SparseTensor) -> SparseTensor:
     if a._pattern.is_coalesced:
         return a
     return _made_distinct(
-        a._pattern, values_of(a), lambda p, x: _summed(p.format, p.shape, p.coordinates(), x, p)
+        a._pattern, values_of(a), lambda p, x: _summed(p.format, p.shape, _read_once(p), x, p)
     )
 
 
@@ -143,31 +166,21 @@ def summable(a: SparseTensor) -> SparseTensor:
     return a if is_inexact(a.dtype) else coalesced(a)
 
 
-def _across(a: SparseTensor) -> SparseTensor | None:
-    pattern, values = a._pattern, values_of(a)
-    if a.dim() != 2 or not (can_skip_operators(values) and pattern.is_coalesced):
-        return None
-    if (
-        found := transpose_compressed(pattern.offsets, pattern.plain_ids, values, pattern.plain_size)
-    ) is None:
-        return None
-    return from_values(
-        Pattern.compressed(TRANSPOSED[pattern.layout], pattern.shape, found[0], found[1]), found[2]
-    )
-
-
 def in_format(a: SparseTensor, format: Format) -> SparseTensor:
     """Coalesced, unless the format is already that of `a`."""
     pattern = a._pattern
     if format == pattern.format:
         return a
-    if {format.layout, pattern.layout} == {CSR, CSC} and (flipped := _across(a)) is not None:
-        return flipped
+    is_across = {format.layout, pattern.layout} == {CSR, CSC} and a.dim() == 2
+    if is_across and merge.can_merge(a._stored) and pattern.is_coalesced:
+        arrays = pattern.offsets, pattern.plain_ids, values_of(a)
+        (offsets, ids), values = merge.transpose_compressed(*arrays, pattern.plain_size)
+        return from_values(Pattern.compressed(format.layout, pattern.shape, offsets, ids), values)
     if format.layout in (COO, CSR) and pattern.is_row_major:
         return from_values(
             Pattern.from_sorted(format.layout, pattern.shape, pattern.coordinates()), values_of(a)
         )
-    return from_values(*_summed(format, pattern.shape, pattern.coordinates(), values_of(a), pattern))
+    return from_values(*_summed(format, pattern.shape, _read_once(pattern), values_of(a), pattern))
 
 
 def to_dense(a: SparseTensor) -> Tensor:

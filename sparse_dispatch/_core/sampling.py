@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._core.autograd import tracks_gradient, values_of
-from sparse_dispatch._core.entries import coalesced, in_format, sum_rows, take_rows, to_dense
+from sparse_dispatch._core.entries import (
+    coalesced,
+    in_format,
+    known_duplicates,
+    sum_rows,
+    take_rows,
+    to_dense,
+)
 from sparse_dispatch._core.layout import Format
 from sparse_dispatch._core.listing import with_sparse_dims
 from sparse_dispatch._core.pattern import Pattern, ravel
@@ -40,6 +47,10 @@ def sample(x: Tensor, pattern: Pattern) -> Tensor:
         return values_of(x)
     if not pattern.shape:
         return _sample_dense(to_dense(x), pattern)
+    if x._pattern.layout == pattern.layout and not (pattern.block or pattern.is_coalesced):
+        for distinct, places, _ in known_duplicates(pattern):
+            if places is not None and x._pattern.same_as(distinct):
+                return take_rows(values_of(x), places)
     stored = coalesced(in_format(with_sparse_dims(x, len(pattern.shape)), Format()))
     values, sizes = values_of(stored), stored._pattern.shape
     wanted = [ids * 0 if surely(n == 1) else ids for ids, n in zip(pattern.coordinates(), sizes, strict=True)]

@@ -20,11 +20,13 @@ from sparse_dispatch.lowering.torch_internals import leaves, map_instances
 # For each of ours with a size that depends on the data: its name, and a guess for meta tensors.
 _COUNTS: dict[str, tuple[str, Callable[..., int]]] = {
     "group": ("distinct", lambda ids, sizes: expected_distinct(len(ids[0]), math.prod(sizes))),
+    "coalesce": ("distinct", lambda ids, sizes, *_: expected_distinct(len(ids[0]), math.prod(sizes))),
+    "add_compressed": ("distinct", lambda indices, a, b, *_: len(a) + len(b)),
     "true_positions": ("nonzeros", lambda mask: mask.numel()),
     "match": ("matches", lambda left, right, sizes: min(len(left[0]), len(right[0]))),
     "take_segments": (
         "taken",
-        lambda offsets, lines, x, _: len(x[0]) * len(lines) // max(len(offsets) - 1, 1),
+        lambda offsets, rows, x, _: len(x[0]) * len(rows) // max(len(offsets) - 1, 1),
     ),
     "sparse_product": (
         "product_nnz",

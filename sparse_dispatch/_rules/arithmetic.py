@@ -19,8 +19,7 @@ from sparse_dispatch._rules.pointwise import zero_if_either_is
 from sparse_dispatch._rules.shared.elementwise import aligned, as_dense, on_union, result_shape
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.kernels.cpu.add_compressed import add_compressed
-from sparse_dispatch.lowering.primitives.library import can_skip_operators
+from sparse_dispatch.lowering.primitives import merge
 
 
 @implements("mul", "multiply", "__rmul__")
@@ -41,22 +40,13 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
 
 def _merged(a: SparseTensor, b: SparseTensor, alpha: Any) -> SparseTensor | None:
     left, right, layout = a._pattern, b._pattern, a._pattern.layout
-    values = values_of(a), values_of(b)
-    if (
-        a.dense_dim()
-        or layout != right.layout
-        or layout not in (CSR, CSC)
-        or not isinstance(alpha, int | float)
-    ):
+    if layout != right.layout or layout not in (CSR, CSC) or not isinstance(alpha, int | float):
         return None
-    if not (can_skip_operators(*values) and a.dtype == b.dtype and left.is_coalesced and right.is_coalesced):
+    if not (merge.can_merge(a._stored, b._stored) and left.is_coalesced and right.is_coalesced):
         return None
-    found = add_compressed(
-        (left.offsets, left.plain_ids, values[0]), (right.offsets, right.plain_ids, values[1]), alpha
-    )
-    return (
-        from_values(Pattern.compressed(layout, left.shape, found[0], found[1]), found[2]) if found else None
-    )
+    indices = [left.offsets, left.plain_ids, right.offsets, right.plain_ids]
+    (offsets, ids), values = merge.add_compressed(indices, values_of(a), values_of(b), alpha, left.plain_size)
+    return from_values(Pattern.compressed(layout, left.shape, offsets, ids), values)
 
 
 def _sparse_sum(a: SparseTensor, b: SparseTensor, alpha: Any) -> SparseTensor:

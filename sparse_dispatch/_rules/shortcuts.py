@@ -1,15 +1,12 @@
-"""Short ways for the commonest calls on matrices on the CPU, where the rule takes longer than the kernel.
-
-Note [Prepared calls]
-The first product of a pattern with an operand of some shape finds its kernel and its arguments, and leaves
-them on the pattern with a guard. Later ones check that guard, and call the kernel.
-"""
+"""Short ways for the commonest calls on matrices on the CPU, where the rule takes longer than the kernel."""
 
 import functools
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from sparse_dispatch._core.autograd import from_values, tracks_gradient
 from sparse_dispatch._core.layout import CSR
@@ -20,11 +17,17 @@ from sparse_dispatch._rules.products import LONGEST_DENSE_SIDE
 from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.cpu.sparse_product import query
 from sparse_dispatch.lowering.kernels.cpu.spread_rows import csr_to_dense
+from sparse_dispatch.lowering.kernels.indices import same_indices
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
-from sparse_dispatch.lowering.primitives.segment_reduce import prepared_product, segment_reduce
+from sparse_dispatch.lowering.primitives.prepared_call import PreparedCall
 from sparse_dispatch.lowering.primitives.segments import segments_if_valid
-from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, guard_for, watched_without_modes
+from sparse_dispatch.lowering.torch_internals import (
+    any_autocast_enabled,
+    guard_for,
+    is_lazy,
+    watched_without_modes,
+)
 
 _MOST_CALLS = 16  # for one pattern
 
@@ -37,8 +40,9 @@ def _is_plain_matrix(a: Any) -> TypeGuard[SparseTensor]:
     return is_matrix and can_skip_operators(values, *pattern.indices) and not tracks_gradient(a)
 
 
-def _arrays(a: SparseTensor) -> tuple[Tensor, ...]:
-    return (*a._contents.pattern.indices, a._contents.values)
+def _arrays(a: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
+    offsets, ids = a._contents.pattern.indices
+    return offsets, ids, a._contents.values
 
 
 def _query(a: SparseTensor, b: SparseTensor) -> Tensor | None:
@@ -48,9 +52,17 @@ def _query(a: SparseTensor, b: SparseTensor) -> Tensor | None:
         or right.shape[1] > LONGEST_DENSE_SIDE
     ):
         return None
-    if (found := query(_arrays(a), _arrays(b), *left.shape, right.shape[1])) is None:
+    if (found := query(_arrays(a), _arrays(b), left.shape[0], left.shape[1], right.shape[1])) is None:
         return None
     return from_values(Pattern(CSR, (left.shape[0], right.shape[1]), found[:2], True).owned(), found[2])
+
+
+class _Prepared(NamedTuple):
+    """See Note [Prepared calls]."""
+
+    guard: Callable[..., bool]
+    copies: list[tuple[Tensor, Any]]  # borrowed indices, and what the call reads in their place
+    call: PreparedCall
 
 
 def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
@@ -59,31 +71,42 @@ def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
     if type(x) is SparseTensor:
         return _query(a, x) if 2 in ranks and _is_plain_matrix(x) else None
     pattern, values = a._pattern, a._stored
-    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided or not x.is_cpu:
+    if (
+        type(x) not in (Tensor, Parameter)
+        or x.layout is not torch.strided
+        or x.is_nested
+        or not x.is_cpu
+        or is_lazy(x)
+    ):
         return None
-    if x.dim() not in ranks or x.shape[0] != pattern.shape[1] or x.dtype != values.dtype:
+    if x.dim() not in ranks or x.shape[0] != pattern.shape[1] or x.dtype != values.dtype or x.is_complex():
         return None
-    entries = pattern.stored_entries(x)
-    if not (can_skip_operators(x) and (call := prepared_product(entries, values, x, pattern.shape[0]))):
-        return segment_reduce(entries, values, x, pattern.shape[0])
-    # Under no_grad, an operand may require grad, which a guard would accept again in grad mode.
-    if (pattern.layout == CSR or not pattern.borrowed) and not (x.requires_grad or a.requires_grad):
-        calls = pattern.prepared_calls
-        if len(calls) == _MOST_CALLS:
-            calls.clear()
-        calls[ranks, x.shape] = guard_for(a, values, x, *pattern.indices), call
+    needs_copy = pattern.borrowed and (pattern.layout != CSR or x.requires_grad)
+    entries = pattern.entries if needs_copy else pattern.stored_entries()
+    call, calls, key = PreparedCall(entries, *pattern.shape), pattern.prepared_calls, (ranks, x.shape)
+    if len(calls) == _MOST_CALLS:
+        calls.clear()
+    # Many patterns serve once, so the guard waits for a second call. It cannot tell grad mode from no_grad.
+    if key not in calls or a.requires_grad:
+        calls[key] = None
+    else:
+        copies = list(zip(pattern.indices, entries[:2], strict=True)) if needs_copy else []
+        calls[key] = _Prepared(guard_for(a, values, x, *pattern.indices), copies, call)
     return call(values, x)
 
 
 def _product(ranks: tuple[int, ...], a: Any, x: Any, *options: Any) -> Tensor | None:
-    if options:
+    if options or type(a) is not SparseTensor or a._contents.pending:
         return None
-    if type(a) is SparseTensor and type(x) is Tensor and not a._contents.pending:
-        pattern, values = a._contents.pattern, a._contents.values
-        if (calls := pattern.prepared_calls) and (found := calls.get((ranks, x.shape))):
-            holds, call = found
-            if holds(a, values, x, *pattern.indices) and runs_cpp(x) and not watched_without_modes():
-                return call(values, x)  # type: ignore[no-any-return]
+    pattern, values = a._contents.pattern, a._contents.values
+    if type(x) in (Tensor, Parameter) and pattern.prepared_calls and not x.is_nested:
+        guard, copies, call = pattern.prepared_calls.get((ranks, x.shape)) or (None, (), None)
+        if guard and guard(a, values, x, *pattern.indices) and runs_cpp(x) and not watched_without_modes():
+            for borrowed, copy in copies:
+                if not same_indices(borrowed, copy):
+                    break
+            else:
+                return call(values, x)  # type: ignore[no-any-return, misc]
     return _first_product(ranks, a, x)
 
 

@@ -12,6 +12,7 @@ F32 = torch.float32
 
 # A 3 x 4 pattern that is unsorted, repeats an entry, and has an empty row.
 OFFSETS, ROW, COL = torch.tensor([0, 3, 3, 5]), torch.tensor([0, 0, 0, 2, 2]), torch.tensor([1, 3, 1, 0, 2])
+SORTED = torch.tensor([0, 1, 3, 0, 2])
 CSR, COO = (OFFSETS, COL, "csr"), (ROW, COL, "coo")
 
 
@@ -26,11 +27,13 @@ PROGRAM = "t0 = mul(x0[i], x1[j]); return sum(t0)"
 AXES = [(OFFSETS, "offsets", 3), (COL, "ids", 4)]
 
 CASES = {
+    "add_compressed": ([OFFSETS, SORTED] * 2, WEIGHTS, WEIGHTS + 1, 0.5, 4, torch.int64, True),
     "bag_offsets": (OFFSETS[:-1], 5),
     "block_linear": (*CSR, values(5, 4, 3), values(2, 12), values(12), 12, False, F32),
     "check_indices": ([OFFSETS, COL], [3, 4], 0, False),
     "checked_ids": (COL, 4, "embedding"),
     "chosen_ids": (COL - 2, 4, 0, "index"),
+    "coalesce": ([ROW, COL], [3, 4], WEIGHTS, torch.int32, False, True),
     "compress_ids": (ROW, 3),
     "deposit_gradient": (torch.tensor(-1.0, dtype=torch.float64), 0, COL, ROW, WEIGHTS, BY_ROW, None),
     "edge_program": arguments_of(PROGRAM, AXES, 5, 1, [BY_ROW, BY_COL], F32, [F32]),
@@ -44,6 +47,7 @@ CASES = {
     "locate": ([ROW, COL], [torch.tensor([0, 2]), torch.tensor([1, 2])], [3, 4]),
     "match": ([ROW], [COL], [4]),
     "occurrences": (COL,),
+    "prepare": (COL, "ids", 4, 5, "column", torch.int32, False),
     "repeat_indices": (COL, [None, COL], [5, 1], [2, 5], 10),
     "rounded": (BY_ROW.half(),),
     "sampled_blocks": (*CSR, values(2, 12), values(2, 12) + 1, 4, 3, F32),
@@ -56,6 +60,7 @@ CASES = {
     "solve": (torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]), values(4), BY_ROW, "general"),
     "sparse_product": (*CSR, WEIGHTS, COL, ROW, "coo", WEIGHTS + 1, 3, 4, 3),
     "take_segments": (OFFSETS, torch.tensor([2, 1, 0, 2]), [COL, values(5, 2)], None),
+    "transpose_compressed": (OFFSETS, COL, WEIGHTS, 4, torch.int64, True),
     "true_positions": (BY_COL > 0,),
 }
 

@@ -15,16 +15,20 @@ _LEAST_TASK = 1 << 13
 
 
 @functools.cache
-def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
-    return build("add_compressed", declarations(Index=index, Value=value, Acc=accumulation_dtype(value)), 15)
+def _kernel(index: torch.dtype, value: torch.dtype, places: bool) -> Kernel | None:
+    return build(
+        "add_compressed",
+        declarations(Index=index, Value=value, Acc=accumulation_dtype(value), kPlaces=places),
+        17,
+    )
 
 
-def add_compressed(a: Sequence[Tensor], b: Sequence[Tensor], alpha: float) -> list[Tensor] | None:
+def add_compressed(
+    a: Sequence[Tensor], b: Sequence[Tensor], alpha: float, index: torch.dtype, places: Tensor | None
+) -> list[Tensor] | None:
     """Each matrix is its offsets, ids and values. None if the kernel cannot be built."""
     rows, values = len(a[0]) - 1, a[2]
-    narrow = a[1].dtype == b[1].dtype == torch.int32 and len(a[1]) + len(b[1]) < 2**31
-    index = torch.int32 if narrow else torch.int64
-    if (kernel := _kernel(index, values.dtype)) is None:
+    if (kernel := _kernel(index, values.dtype, places is not None)) is None:
         return None
     operands = []
     for offsets, ids, x in (a, b):  # ids are only compared and copied, so they need no check
@@ -35,8 +39,10 @@ def add_compressed(a: Sequence[Tensor], b: Sequence[Tensor], alpha: float) -> li
     tasks = min(TASKS_PER_THREAD * threads, 1 + (rows + len(a[1]) + len(b[1])) // _LEAST_TASK)
     cuts = values.new_zeros((tasks + 1, 4), dtype=torch.int64)
 
+    halves = (None, None) if places is None else (places, places[len(a[1]) :])
+
     def launch(stage: int, *result: Tensor | None) -> None:
-        kernel(*map(address_of, (*operands, *result, scale, cuts)), rows, stage, tasks, threads)
+        kernel(*map(address_of, (*operands, *result, *halves, scale, cuts)), rows, stage, tasks, threads)
 
     launch(0, None, None, None)
     total = int(cuts[-1, -1])

@@ -26,7 +26,7 @@ def _kernel(dims: int, ids: torch.dtype, value: torch.dtype | None, out: torch.d
     types = {"Id": ids, "Distinct": out or torch.int64, "Value": value}
     acc = value and accumulation_dtype(value)
     config = declarations(**types, Acc=acc, kDims=dims, kCompressed=out is not None)
-    return build("group_entries", config, fields=5 * dims + 16, returns=True)
+    return build("group_entries", config, fields=5 * dims + 17, returns=True)
 
 
 def group_entries(
@@ -35,10 +35,12 @@ def group_entries(
     values: Tensor | None = None,
     compressed_as: torch.dtype | None = None,
     last_is_sorted: bool = False,
+    places: Tensor | None = None,
 ) -> Grouped | None:
     """Sums `values` if given, and otherwise lists each group. None if it cannot, or an index is bad.
 
-    `last_is_sorted` promises that entries which agree in all other coordinates are in order.
+    `last_is_sorted` promises that entries which agree in all other coordinates are in order. With `values`,
+    `places` takes the group of each entry.
     """
     ids, count = coordinates[0], coordinates[0].numel()
     bits, entry_bits = [max(size - 1, 0).bit_length() for size in sizes], count.bit_length()
@@ -50,7 +52,12 @@ def group_entries(
         return None
     if any(t.shape != (count,) or t.dtype not in INDICES for t in coordinates):
         return None
-    if values is not None and accumulation_dtype(values.dtype) == torch.float32 and low_bits <= 32:
+    if (
+        values is not None
+        and accumulation_dtype(values.dtype) == torch.float32
+        and low_bits <= 32
+        and places is None
+    ):
         entry_bits = 32  # the words carry the values
     dtype = ids.dtype if all(t.dtype == ids.dtype for t in coordinates) else torch.int64
     if (kernel := _kernel(len(sizes), dtype, dtype_of(values), compressed_as)) is None:
@@ -68,7 +75,7 @@ def group_entries(
         fields = []
         for d, (t, row, size) in enumerate(zip(coordinates, rows, sizes, strict=True)):
             fields += [t.data_ptr(), address_of(row), size, sum(bits[d + 1 :]), (1 << bits[d]) - 1]
-        fields += map(address_of, (*work, values, *outputs))
+        fields += map(address_of, (*work, values, *outputs, places))
         return kernel(*fields, count, bucket_bits, low_bits, sorted_bits, entry_bits, stage, threads)
 
     if not launch(0, [None] * len(sizes), [None] * 3):

@@ -101,22 +101,22 @@ def query(a: Sequence[Tensor], b: Sequence[Tensor], rows: int, inner: int, colum
             return None
     if (kernel := _kernel(a[1].dtype, b[1].dtype, torch.int64, dtype)) is None:
         return None
-    addresses, offsets = [t.data_ptr() for t in (*a, *b)], (ctypes.c_int64 * (rows + 1))()
+    addresses, ends = [t.data_ptr() for t in (*a, *b)], (ctypes.c_int64 * (rows + 1))()
     sizes = 1, count, inner, b[1].numel()
-    kernel(*addresses, ctypes.addressof(offsets), 0, 0, 0, 0, rows, columns, 0, _CHECK, *sizes)
-    if (terms := offsets[0]) < 0 or not fits(terms * (8 + dtype.itemsize), a[2].device):
+    kernel(*addresses, ctypes.addressof(ends), 0, 0, 0, 0, rows, columns, 0, _CHECK, *sizes)
+    if (terms := ends[0]) < 0 or not fits(terms * (8 + dtype.itemsize), a[2].device):
         return None
     if terms + rows * (columns >> 12) > _MOST_TERMS:
         return _product(kernel, [*a, *b], columns, False)
     ids, values = empty_on_cpu((terms,), (1,), torch.int64), empty_on_cpu((terms,), (1,), dtype)
-    result = ctypes.addressof(offsets), ids.data_ptr(), values.data_ptr()
+    result = ctypes.addressof(ends), ids.data_ptr(), values.data_ptr()
     kernel(*addresses, *result, 0, 0, rows, columns, 0, _QUERY, *sizes)
-    if offsets[0] < 0:  # there was no memory
+    if ends[0] < 0:  # there was no memory
         return None
     return (
-        torch.frombuffer(offsets, dtype=torch.int64).clone(),
-        ids.resize_(offsets[rows]),
-        values.resize_(offsets[rows]),
+        torch.frombuffer(ends, dtype=torch.int64).clone(),
+        ids.resize_(ends[rows]),
+        values.resize_(ends[rows]),
     )
 
 

@@ -5,7 +5,6 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
 from sparse_dispatch.lowering.kernels.index_checks import checked_offsets
@@ -15,13 +14,14 @@ _LEAST_TO_SORT = 1 << 17
 
 @functools.cache
 def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
-    return build("transpose_compressed", declarations(Index=index, Value=value), fields=10, returns=True)
+    return build("transpose_compressed", declarations(Index=index, Value=value), fields=11, returns=True)
 
 
-def transpose_compressed(offsets: Tensor, ids: Tensor, values: Tensor, length: int) -> list[Tensor] | None:
+def transpose_compressed(
+    offsets: Tensor, ids: Tensor, values: Tensor, length: int, index: torch.dtype, places: Tensor | None
+) -> list[Tensor] | None:
     """The offsets, ids and values of the `length` rows across. None if it should not, or an index is bad."""
     rows, nnz = len(offsets) - 1, len(ids)
-    index = torch.promote_types(ids.dtype, index_dtype(max(rows, nnz)))
     threads = torch.get_num_threads()
     tasks = min(threads, 1 + nnz // (length + 4096))  # so that the counts stay few
     if nnz > _LEAST_TO_SORT and 4 * tasks <= threads:  # a sort has more to do, but uses every thread
@@ -35,4 +35,6 @@ def transpose_compressed(offsets: Tensor, ids: Tensor, values: Tensor, length: i
     )
     result = [source[1].new_empty(length + 1), source[1].new_empty(nnz), values.new_empty(nnz)]
     cursors = source[1].new_zeros(tasks * length)
-    return result if kernel(*map(address_of, (*source, *result, cursors)), rows, length, tasks) else None
+    return (
+        result if kernel(*map(address_of, (*source, *result, places, cursors)), rows, length, tasks) else None
+    )
