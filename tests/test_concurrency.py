@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
-from sparse_dispatch.lowering.kernels import axis, build
+from sparse_dispatch.lowering.kernels import build, ownership
 from support import agree, close, compiled, dense64, sparse
 
 
@@ -82,4 +82,4 @@ def test_new_patterns_in_every_step_leave_nothing_behind(mode, request, monkeypa
     now = held_after(steps)
     assert now[0] - objects < 50 and now[1] - resident < 4 << 20  # one step's indices take 16 kB
     assert fresh_compiler["stats"]["unique_graphs"] == (mode == "compiled")
-    assert len(axis._by_address) <= axis._MOST_BY_ADDRESS and len(axis._recent) <= axis._MOST_RECENT
+    assert len(ownership._recent) <= ownership._MOST_RECENT

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from sparse_dispatch.lowering.errors import warn_once
-from sparse_dispatch.lowering.sources import CSRC, digest_of
+from sparse_dispatch.lowering.sources import CSRC
 
 MOST_LIBRARIES = 4096  # of about 20 kB each
 _DAY = 24 * 60 * 60
@@ -38,8 +38,12 @@ def folder() -> Path:
 
 
 @functools.cache
-def _environment() -> str:
-    return f"{digest_of(CSRC)} {torch.__version__} {platform.machine()} {platform.libc_ver()}"
+def _environment(name: str) -> str:
+    sources = sorted({CSRC / "pointwise.h", *CSRC.glob(f"{name}.*")})
+    for source in sources:  # which grows by what they include
+        sources += sorted({CSRC / x for x in re.findall(r'#include "(.*)"', source.read_text())} - {*sources})
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+    return f"{digest} {torch.__version__} {platform.machine()} {platform.libc_ver()}"
 
 
 def _opened(library: Path) -> ctypes.CDLL | None:
@@ -77,7 +81,7 @@ def _tidy(path: Path) -> None:
 
 def load_cached(name: str, recipe: object, compile_to: Callable[[Path], object]) -> ctypes.CDLL:
     """`recipe` is all that the library depends on, but for the sources in csrc/."""
-    key = hashlib.sha256(repr((recipe, _environment())).encode()).hexdigest()
+    key = hashlib.sha256(repr((recipe, _environment(name))).encode()).hexdigest()
     library = folder() / f"{name}-{key[:32]}.so"
     if found := _opened(library):
         return found

@@ -80,7 +80,7 @@ def checked_axis(
         copy = checked_offsets(indices, size, nnz, name, index_dtype(nnz), wait)
     elif indices.numel() != nnz:
         raise PatternError(f"there are {indices.numel()} {name} indices for {nnz} entries")
-    elif wait:
+    elif wait or not runs_triton(indices.device):
         problem = f"{name} index {{}} (entry {{}}) is out of range for a dimension of size {size}".format
         copy = ids_or_error(indices, size, index_dtype(size), problem, from_end)
     else:

@@ -111,10 +111,9 @@ def axis_of(
         # What a capture derives is written only by a replay.
         is_shared = axis.shares_derived and not streams.is_capturing(device)
         return axis if is_shared else Axis(axis.stored, size, nnz, device, compressed)
-    on_gpu = runs_triton(device)
-    if axes is None and not on_gpu:
+    if axes is None and not runs_triton(device):
         return _copy_of(indices, size, nnz, compressed, name, from_end)
-    axis = checked_axis(indices, size, nnz, compressed, name, from_end, wait or not on_gpu)
+    axis = checked_axis(indices, size, nnz, compressed, name, from_end, wait)
     return axis if axes is None or streams.is_capturing(device) else axes.setdefault(kind, axis)
 
 

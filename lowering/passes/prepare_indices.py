@@ -42,11 +42,14 @@ def _example(x: Any) -> Any:
 
 
 def _call(user: Node, target: Any, *args: Any) -> Any:
-    """A number, or a new node before `user`."""
+    """A number, an input, or a new node before `user`."""
     with value_of(next(x for x in user.all_input_nodes if hasattr(x.meta["val"], "fake_mode"))).fake_mode:  # type: ignore[attr-defined]
         value = target(*_example(args))
     if isinstance(value, int):
         return value
+    for given in user.graph.find_nodes(op="placeholder") if isinstance(value, torch.SymInt) else ():
+        if isinstance(size := given.meta.get("val"), torch.SymInt) and plain(size) == plain(value):
+            return given
     with user.graph.inserting_before(user):
         node = user.graph.call_function(target, args)
     node.meta = {key: user.meta[key] for key in ("partitioner_tag", "stack_trace") if key in user.meta}

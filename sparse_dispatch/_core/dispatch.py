@@ -119,7 +119,7 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
     in_place = options.pop("inplace", False)
     if name.endswith("_") and not name.endswith("__"):
         # An in-place form may have a rule of its own, for the arguments that it is quicker on.
-        if rule and (result := rule(*operands, **options)) is not NotImplemented:
+        if rule and (result := run_rule(rule, operands, options, False)) is not NotImplemented:
             return result
         rule, in_place = RULES.get(name[:-1]), True
     if in_place:

@@ -34,5 +34,6 @@ def run_rule(rule: Rule, operands: Sequence[Any], options: dict[str, Any], keeps
 
 def hand_out(a: SparseTensor) -> Pattern:
     """From now on, the user may write to the indices of `a`, and to no other tensor's through them."""
-    a._contents.pattern = pattern = a._pattern.handed_out()
-    return pattern
+    for contents in (a._contents.root, a._contents):  # a transpose then has those of its root
+        contents.pattern = contents.pattern.handed_out()
+    return a._pattern

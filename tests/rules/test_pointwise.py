@@ -71,7 +71,7 @@ def test_duplicates_add_first(kind, dtype):
 def test_stored_zeros_stay():
     a = sd.wrap(-torch.eye(3).to_sparse_csr())
     assert a.relu()._nnz() == 3
-    assert a.relu().col_indices() is a.col_indices()
+    assert torch.equal(a.relu().col_indices(), a.col_indices())
 
 
 @every_kind

@@ -1,4 +1,4 @@
-"""Keeps backward from reading an input that forward goes on to overwrite.
+"""Keeps backward from reading an input that forward overwrites, or indices that the user may refill.
 
 before:  y = mul(index(x, ids), w); copy_(x, new)
 after:   old = clone(x); y = mul(index(old, ids), w); copy_(x, new)
