@@ -48,9 +48,7 @@ def test_compiled_gcn(gpu, fresh_compiler):
     assert fresh_compiler["stats"]["unique_graphs"] == 1
     assert_expected_inline(
         launched,
-        """\
-copy_indices*4 schedule segment_reduce copy_indices*2 schedule segment_reduce copy_indices*2
-expand_offsets schedule segment_reduce copy_indices*2 expand_offsets schedule segment_reduce*5""",
+        """copy_indices*4 schedule segment_reduce*2 expand_offsets schedule segment_reduce*6""",
     )
 
 
@@ -60,9 +58,7 @@ def test_compiled_gat(gpu, fresh_compiler):
     assert fresh_compiler["stats"]["unique_graphs"] == 1
     assert_expected_inline(
         launched,
-        """\
-copy_indices*2 schedule edge_program copy_indices*2 schedule edge_program copy_indices*2 schedule
-edge_program copy_indices*2 schedule edge_program segment_reduce*3""",
+        """copy_indices*2 schedule edge_program*3 schedule edge_program segment_reduce*3""",
     )
 
 

@@ -53,20 +53,24 @@ def test_gcn(example):
 kernel          source  fused                  FLOPs     read  written   bound
 -- forward -------------------------------------------------------------------
 check_indices   gcn.py                             0   410 kB      1 B  memory
-segment_reduce  gcn.py                        1.56 M  3.72 MB   173 kB  memory
-segment_reduce  gcn.py  add, relu              518 k  1.05 MB   173 kB  memory
+prepare         gcn.py                             0  21.6 kB  10.8 kB  memory
+prepare         gcn.py                             0   389 kB   194 kB  memory
+segment_reduce  gcn.py                        1.56 M  3.51 MB   173 kB  memory
+prepare         gcn.py                             0  21.6 kB  10.8 kB  memory
+prepare         gcn.py                             0   108 kB    54 kB  memory
+segment_reduce  gcn.py  add, relu              518 k   983 kB   173 kB  memory
 mm              gcn.py                         605 k   173 kB  75.6 kB  memory
-segment_reduce  gcn.py  add                    208 k   562 kB  75.6 kB  memory
+segment_reduce  gcn.py  add                    208 k   497 kB  75.6 kB  memory
 -- backward ------------------------------------------------------------------
 inductor        gcn.py  sum                   18.9 k  75.6 kB     28 B  memory
-segment_reduce  gcn.py                         189 k   562 kB  75.6 kB  memory
+segment_reduce  gcn.py                         189 k   497 kB  75.6 kB  memory
 mm              gcn.py                         605 k   248 kB    448 B  memory
 mm              gcn.py                         605 k    76 kB   173 kB  memory
 inductor        gcn.py  le, full, where, sum   130 k   346 kB   173 kB  memory
-segment_reduce  gcn.py                         432 k  1.05 MB   173 kB  memory
-segment_reduce  gcn.py                        1.56 M  3.72 MB  89.6 kB  memory
+segment_reduce  gcn.py                         432 k   983 kB   173 kB  memory
+segment_reduce  gcn.py                        1.56 M  3.51 MB  89.6 kB  memory
 ------------------------------------------------------------------------------
-total                                         6.42 M    12 MB  1.18 MB
+total                                         6.42 M  11.8 MB  1.45 MB
 
 Parameters: 90.1 kB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
 Choices:
@@ -89,18 +93,20 @@ kernel        source           fused                                FLOPs     re
 -- forward -----------------------------------------------------------------------------------------
 mm            test_explain.py                                       768 k  51.1 kB    64 kB  compute
 inductor      test_explain.py  mul, sum                              64 k  64.3 kB    16 kB   memory
-edge_program  test_explain.py  add, gt, mul, where, softmax, sum    448 k   728 kB   144 kB   memory
+prepare       test_explain.py                                           0    36 kB    18 kB   memory
+prepare       test_explain.py                                           0    36 kB    18 kB   memory
+edge_program  test_explain.py  add, gt, mul, where, softmax, sum    448 k   692 kB   144 kB   memory
 -- backward ----------------------------------------------------------------------------------------
 inductor      test_explain.py  sum                                   16 k    64 kB    128 B   memory
 edge_program  test_explain.py  add, div, mul, dot, where             40 k   136 kB     8 kB   memory
-edge_program  test_explain.py  add, gt, mul, dot, div, where,       522 k   816 kB     8 kB   memory
+edge_program  test_explain.py  add, gt, mul, dot, div, where,       522 k   780 kB     8 kB   memory
                                sub, exp, sum
-edge_program  test_explain.py  add, gt, mul, dot, div, where,       828 k  1.01 MB    72 kB   memory
+edge_program  test_explain.py  add, gt, mul, dot, div, where,       828 k   972 kB    72 kB   memory
                                sub, exp, sum
 inductor      test_explain.py  mul, sum, add                        128 k   136 kB  64.3 kB   memory
 mm            test_explain.py                                       768 k   112 kB  3.07 kB  compute
 ----------------------------------------------------------------------------------------------------
-total                                                              3.58 M  3.12 MB   379 kB
+total                                                              3.58 M  3.08 MB   415 kB
 
 Parameters: 3.46 kB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
 Choices:

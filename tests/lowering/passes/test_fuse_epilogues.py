@@ -27,44 +27,48 @@ def test_two_layers_forward_and_backward(graphs):
     assert_expected_inline(
         forward,
         """\
-segment_reduce = sparse_dispatch.segment_reduce(primals_3, primals_4, 'csr', primals_2, primals_5, 4, float32)
+prepare_default = sparse_dispatch.prepare(primals_3, 'offsets', 4, primals_1, 'row', int32, True)
+prepare_default_1 = sparse_dispatch.prepare(primals_4, 'ids', 4, primals_1, 'column', int32, True)
+segment_reduce = sparse_dispatch.segment_reduce(prepare_default, prepare_default_1, 'csr', primals_2, primals_5, 4, float32)
 add = aten.add.Tensor(segment_reduce, primals_6)
 relu = aten.relu(add)
-segment_reduce_1 = sparse_dispatch.segment_reduce(primals_3, primals_4, 'csr', primals_2, relu, 4, float32)
+segment_reduce_1 = sparse_dispatch.segment_reduce(prepare_default, prepare_default_1, 'csr', primals_2, relu, 4, float32)
 add_1 = aten.add.Tensor(segment_reduce_1, relu)
 le = aten.le.Scalar(relu, 0)
-return (add_1, primals_2, primals_3, primals_4, le, primals_1)""",
+return (add_1, primals_2, prepare_default, prepare_default_1, le, primals_1)""",
     )
     assert_expected_inline(
         fused_forward,
         """\
-fused_segment_reduce_default_1 = sparse_dispatch.fused_segment_reduce(primals_3, primals_4, 'csr', primals_2, primals_5, 4, 't0 = add(acc, x0); t1 = relu(t0); t2 = le(t1, 0.0); return t1, t2', [primals_6], ['float32', 'bool'])
+prepare_default = sparse_dispatch.prepare(primals_3, 'offsets', 4, primals_1, 'row', int32, True)
+prepare_default_1 = sparse_dispatch.prepare(primals_4, 'ids', 4, primals_1, 'column', int32, True)
+fused_segment_reduce_default_1 = sparse_dispatch.fused_segment_reduce(prepare_default, prepare_default_1, 'csr', primals_2, primals_5, 4, 't0 = add(acc, x0); t1 = relu(t0); t2 = le(t1, 0.0); return t1, t2', [primals_6], ['float32', 'bool'])
 getitem_1 = fused_segment_reduce_default_1[0]
 getitem_2 = fused_segment_reduce_default_1[1]
-fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(primals_3, primals_4, 'csr', primals_2, getitem_1, 4, 't0 = add(acc, x0); return t0', [getitem_1], ['float32'])
+fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(prepare_default, prepare_default_1, 'csr', primals_2, getitem_1, 4, 't0 = add(acc, x0); return t0', [getitem_1], ['float32'])
 getitem = fused_segment_reduce_default[0]
-return (getitem, primals_2, primals_3, primals_4, getitem_2, primals_1)""",
+return (getitem, primals_2, prepare_default, prepare_default_1, getitem_2, primals_1)""",
     )
     assert_expected_inline(
         backward,
         """\
-segment_reduce_2 = sparse_dispatch.segment_reduce(primals_4, primals_3, 'csc', primals_2, tangents_1, 4, float32)
+segment_reduce_2 = sparse_dispatch.segment_reduce(prepare_default_1, prepare_default, 'csc', primals_2, tangents_1, 4, float32)
 add_2 = aten.add.Tensor(tangents_1, segment_reduce_2)
 full_default = aten.full([], 0.0, dtype = float32, layout = strided, device = device(type='cpu'), pin_memory = False)
 where = aten.where.self(le, full_default, add_2)
 sum_1 = aten.sum.dim_IntList(where, [0], True)
 view = aten.reshape(sum_1, [8])
-segment_reduce_3 = sparse_dispatch.segment_reduce(primals_4, primals_3, 'csc', primals_2, where, 4, float32)
+segment_reduce_3 = sparse_dispatch.segment_reduce(prepare_default_1, prepare_default, 'csc', primals_2, where, 4, float32)
 return (None, None, None, None, segment_reduce_3, view)""",
     )
     assert_expected_inline(
         fused_backward,
         """\
-fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(primals_4, primals_3, 'csc', primals_2, tangents_1, 4, 't0 = add(x0, acc); t1 = where(x1, 0.0, t0); return t1', [tangents_1, le], ['float32'])
+fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(prepare_default_1, prepare_default, 'csc', primals_2, tangents_1, 4, 't0 = add(x0, acc); t1 = where(x1, 0.0, t0); return t1', [tangents_1, le], ['float32'])
 getitem = fused_segment_reduce_default[0]
 sum_1 = aten.sum.dim_IntList(getitem, [0], True)
 view = aten.reshape(sum_1, [8])
-segment_reduce_3 = sparse_dispatch.segment_reduce(primals_4, primals_3, 'csc', primals_2, getitem, 4, float32)
+segment_reduce_3 = sparse_dispatch.segment_reduce(prepare_default_1, prepare_default, 'csc', primals_2, getitem, 4, float32)
 return (None, None, None, None, segment_reduce_3, view)""",
     )
 
@@ -127,13 +131,15 @@ def test_work_that_waits_for_a_reduction_stays_outside(graphs):
     assert_expected_inline(
         graphs[0][1],
         """\
-fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(primals_3, primals_4, 'csr', primals_2, primals_5, 4, 't0 = mul(acc, 2.0); t1 = relu(t0); t2 = le(t1, 0.0); return acc, t1, t2', [], ['float32', 'float32', 'bool'])
+prepare_default = sparse_dispatch.prepare(primals_3, 'offsets', 4, primals_1, 'row', int32, True)
+prepare_default_1 = sparse_dispatch.prepare(primals_4, 'ids', 4, primals_1, 'column', int32, True)
+fused_segment_reduce_default = sparse_dispatch.fused_segment_reduce(prepare_default, prepare_default_1, 'csr', primals_2, primals_5, 4, 't0 = mul(acc, 2.0); t1 = relu(t0); t2 = le(t1, 0.0); return acc, t1, t2', [], ['float32', 'float32', 'bool'])
 getitem = fused_segment_reduce_default[0]
 getitem_1 = fused_segment_reduce_default[1]
 getitem_2 = fused_segment_reduce_default[2]
 mean = aten.mean.dim(getitem, [0])
 sub = aten.sub.Tensor(getitem_1, mean)
-return (sub, primals_2, primals_3, primals_4, getitem_2, primals_1)""",
+return (sub, primals_2, prepare_default, prepare_default_1, getitem_2, primals_1)""",
     )
 
 

@@ -49,12 +49,14 @@ return pytree.tree_unflatten([index_put, index_put_1, None, squeeze, None], self
         lowered.after[0],
         """\
 primals_1, primals_2, primals_3, primals_4, tangents_1, = fx_pytree.tree_flatten_spec([primals, tangents], self._in_spec)
-edge_program_default = sparse_dispatch.edge_program('t0 = mul(x0[j], x1[e]); return sum(t0)', [primals_4, primals_2], ['ids', 'wrapping'], [9, 9], 40, 1, [primals_1, primals_3], float32, 'return acc', [], ['float32'])
+prepare_default = sparse_dispatch.prepare(primals_4, 'ids', 9, 40, 'node', int32, True)
+prepare_default_1 = sparse_dispatch.prepare(primals_2, 'wrapping', 9, 40, 'node', int32, True)
+edge_program_default = sparse_dispatch.edge_program('t0 = mul(x0[j], x1[e]); return sum(t0)', [prepare_default, prepare_default_1], ['ids', 'ids'], [9, 9], 40, 1, [primals_1, primals_3], float32, 'return acc', [], ['float32'])
 getitem = edge_program_default[0]
-edge_program_default_1 = sparse_dispatch.edge_program('t0 = mul(x0[i], x1[j]); t1 = sum_width(t0); return each(t1)', [primals_4, primals_2], ['ids', 'wrapping'], [9, 9], 40, 1, [tangents_1, primals_1], float32, 'return acc', [], ['float32'])
+edge_program_default_1 = sparse_dispatch.edge_program('t0 = mul(x0[i], x1[j]); t1 = sum_width(t0); return each(t1)', [prepare_default, prepare_default_1], ['ids', 'ids'], [9, 9], 40, 1, [tangents_1, primals_1], float32, 'return acc', [], ['float32'])
 getitem_1 = edge_program_default_1[0]
 squeeze = aten.squeeze.dim(getitem_1, 1)
-edge_program_default_2 = sparse_dispatch.edge_program('t0 = mul(x0[j], x1[e]); return sum(t0)', [primals_2, primals_4], ['wrapping', 'ids'], [9, 9], 40, 1, [tangents_1, primals_3], float32, 'return acc', [], ['float32'])
+edge_program_default_2 = sparse_dispatch.edge_program('t0 = mul(x0[j], x1[e]); return sum(t0)', [prepare_default_1, prepare_default], ['ids', 'ids'], [9, 9], 40, 1, [tangents_1, primals_3], float32, 'return acc', [], ['float32'])
 getitem_2 = edge_program_default_2[0]
 return pytree.tree_unflatten([getitem, getitem_2, None, squeeze, None], self._out_spec)""",
     )

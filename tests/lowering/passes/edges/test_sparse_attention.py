@@ -121,7 +121,10 @@ t0 = mul(x0[e], x1[j]); t1 = mul(t0, x2[i]); t2 = mul(t1, x3[j]); return sum(t2)
 
 def test_a_plain_product_keeps_its_primitives(lowered):
     agree_compiled(lambda a, x: (a @ x).relu(), sparse(9, 9, kind="csr"), torch.randn(9, 8))
-    assert not lowered.programs and lowered.after[0].count("segment_reduce(") == lowered.before[0].count("segment_reduce(") > 0
+    assert (
+        not lowered.programs
+        and lowered.after[0].count("segment_reduce(") == lowered.before[0].count("segment_reduce(") > 0
+    )
 
 
 MASKED = {
