@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import sparse_dispatch as sd
 from fuzz.programs import check
 from fuzz.writes import check_writes
 
@@ -37,3 +38,8 @@ def test_lowered_writes(seed):
 def test_a_constant_whose_size_depends_on_the_data():
     check("compiled", 30049)  # a kron of blocks, in which Inductor must not fold it
     assert torch._inductor.config.joint_graph_constant_folding
+
+
+def test_a_vector_and_a_diagonal_with_equal_indices():
+    vector, diagonal = (sd.wrap(x.to_sparse()) * 2 for x in (torch.ones(3), torch.eye(3)))
+    assert torch.equal(vector.to_dense().diag(), diagonal.to_dense())

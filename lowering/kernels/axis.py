@@ -107,7 +107,7 @@ class Axis:
 
 def derived_from(axes: Sequence[Axis], key: Hashable, compute: Callable[[], T]) -> T:
     """compute(), remembered for as long as all of the axes live."""
-    return axes[0].derive((key, *map(weakref.ref, axes[1:-1])), axes[-1], compute)
+    return axes[0].derive((key, len(axes), *map(weakref.ref, axes[1:-1])), axes[-1], compute)
 
 
 def strictly_increasing(axes: Sequence[Axis]) -> bool:
