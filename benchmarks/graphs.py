@@ -52,3 +52,9 @@ def as_torch(a: scipy.sparse.csr_array, index_dtype: torch.dtype, device: torch.
     offsets, ids = (torch.from_numpy(x).to(index_dtype) for x in (a.indptr, a.indices))
     values = torch.from_numpy(a.data)
     return torch.sparse_csr_tensor(offsets, ids, values, a.shape, device=device, check_invariants=True)
+
+
+def narrow(a: scipy.sparse.sparray) -> scipy.sparse.csr_array:
+    """With 32-bit indices, on which the peers are quickest."""
+    a = a.tocsr().sorted_indices()
+    return scipy.sparse.csr_array((a.data, a.indices.astype(np.int32), a.indptr.astype(np.int32)), a.shape)

@@ -11,17 +11,11 @@ import scipy.sparse
 import torch
 
 import sparse_dispatch as sd
-from graphs import POWER_LAW, adjacency, as_torch, power_law
+from graphs import POWER_LAW, adjacency, as_torch, narrow, power_law
 from harness import OURS, Comparison, Workload, bytes_of
 
 TORCH, SCIPY = "torch", "SciPy"
 CPU = torch.device("cpu")
-
-
-def _narrow(a: Any) -> scipy.sparse.csr_array:
-    """With 32-bit indices, on which the peers are quickest."""
-    a = a.tocsr().sorted_indices()
-    return scipy.sparse.csr_array((a.data, a.indices.astype(np.int32), a.indptr.astype(np.int32)), a.shape)
 
 
 def _fingerprint(_: str, result: Any) -> list[Any]:
@@ -40,11 +34,11 @@ def _alike(function: Callable[..., Any], *matrices: Any) -> Workload:
 
 
 def _large(scale: int) -> scipy.sparse.csr_array:
-    return _narrow(adjacency(POWER_LAW, scale))
+    return narrow(adjacency(POWER_LAW, scale))
 
 
 def _small(scale: float) -> scipy.sparse.csr_array:
-    return _narrow(power_law(round(30_000 * scale), round(300_000 * scale)))
+    return narrow(power_law(round(30_000 * scale), round(300_000 * scale)))
 
 
 def _coalescing(scale: int, _: bool) -> Workload:
@@ -74,7 +68,7 @@ def _transposing(scale: int, _: bool) -> Workload:
 def _adding(scale: int, _: bool) -> Workload:
     a = _large(scale)
     order = np.random.default_rng(0).permutation(a.shape[0])
-    return _alike(operator.add, a, _narrow(a[order][:, order]))
+    return _alike(operator.add, a, narrow(a[order][:, order]))
 
 
 def _multiplying(scale: int, _: bool) -> Workload:

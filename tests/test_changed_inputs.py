@@ -1,5 +1,7 @@
 """No cache and no earlier check may outlive the data that it was made from."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,8 @@ import torch.nn.functional as F
 import sparse_dispatch as sd
 from lowered import without_inductor
 from sparse_dispatch.lowering import sources
-from support import close, compiled, dense64, message_of, sparse
+from sparse_dispatch.lowering.kernels import ownership
+from support import close, compiled, dense64, message_of, sparse, stored_mask
 
 WRITES = {
     "in place": lambda old, new: old.copy_(new),
@@ -64,6 +67,121 @@ def test_an_index_that_leaves_its_range_raises_in_every_use(entry, index):
         use(a)
         a.col_indices()[entry] = index
         assert "out of range" in message_of(IndexError, use, a)
+
+
+COPIES = [
+    *USES,
+    torch.clone,
+    copy.copy,
+    copy.deepcopy,
+    lambda a: a * 2,
+    lambda a: a.to(copy=True),
+    lambda a: a.double(),
+    lambda a: torch.zeros_like(a).copy_(a),
+    lambda a: torch.zeros_like(a).add_(a),
+    lambda a: torch.cat([a]),
+    lambda a: a[:],
+    lambda a: a.unsqueeze(0) * 2,
+    lambda a: a.t() * 2,
+    lambda a: torch.sparse.softmax(a, 1),
+    lambda a: torch.ones(6, 6).sparse_mask(a),
+    lambda a: sd.unwrap(a * 2),
+    lambda a: torch.func.grad(lambda a: a.sin().sum())(a),
+]
+
+
+@every_write
+@pytest.mark.parametrize("kind", ["coo", "csr", "csc", "bsr", "messy_coo"])
+def test_results_keep_their_indices_when_the_source_is_refilled(write, kind):
+    native = sparse(6, 6, kind=kind, density=0.7)
+    a = sd.wrap(native)
+    results = [use(a) for use in COPIES if not _is_view(use(a), a)]
+    before = list(map(dense64, results))
+    write(ids_of(native), torch.zeros_like(ids_of(native)))
+    assert len(results) > len(COPIES) - 6
+    for result, expected in zip(results, before, strict=True):
+        close(result, expected)
+
+
+def _is_view(result, a):
+    return isinstance(result, sd.SparseTensor) and result._contents.root is a._contents.root
+
+
+@pytest.mark.parametrize("kind", ["coo", "csr"])
+@pytest.mark.parametrize("hand_out", [ids_of, lambda a: ids_of(sd.unwrap(a))], ids=["accessor", "unwrap"])
+def test_indices_that_are_handed_out_belong_to_one_tensor(kind, hand_out):
+    first = sd.wrap(sparse(6, 6, kind=kind, density=0.7)).clone()
+    second, expected = first * 1, dense64(first)
+    close(first @ X, expected @ X.double())
+    hand_out(second).zero_()
+    close(first, expected)
+    close(first.t() @ X, expected.t() @ X.double())
+    close(second @ X, dense64(second) @ X.double())
+
+
+@pytest.mark.parametrize("kind", ["coo", "csr", "csc", "bsr", "messy_coo"])
+@pytest.mark.parametrize("which", ["x", "a"])
+def test_backward_reads_the_indices_that_forward_saw(kind, which):
+    uses = [
+        torch.matmul,
+        lambda a, x: F.linear(x.t(), a),
+        lambda a, x: (a * x[:, :6]).sum(1),
+        lambda a, x: (a @ a) @ x,
+    ]
+    for use in uses:
+        native = sparse(6, 6, kind=kind, density=0.7)
+        ours, twins = {"a": sd.wrap(native), "x": X.clone()}, {"a": dense64(native), "x": X.double()}
+        mask = stored_mask(native) if which == "a" else 1
+        for operands in (ours, twins):
+            operands[which].requires_grad_()
+        *_, y = (use(*ours.values()) for _ in range(3))  # the last is a prepared call
+        ids_of(native).data.zero_()  # which no version counter sees
+        y.square().sum().backward()
+        use(*twins.values()).square().sum().backward()
+        close(ours[which].grad, twins[which].grad * mask)
+
+
+@pytest.mark.parametrize("wrap", [sd.wrap, lambda a: a], ids=["wrapped", "native"])
+def test_a_graph_returns_no_borrowed_indices(wrap, fresh_compiler):
+    def function(a, edges):
+        return a * 2, torch.sparse_coo_tensor(edges, a.values()[:3], (6, 6)) * 2
+
+    native, edges = sparse(6, 6, kind="csr", density=0.7), torch.tensor([[0, 1, 2], [3, 4, 5]])
+    with without_inductor():
+        results = compiled(function)(wrap(native), edges)
+    before, source = list(map(dense64, results)), dense64(native)
+    results[0].add_(torch.eye(6).to_sparse_csr())
+    close(native, source)
+    native.col_indices().zero_(), edges.zero_()
+    close(results[0], before[0] + torch.eye(6))
+    close(results[1], before[1])
+
+
+@every_write
+def test_edges_refilled_between_a_graph_and_its_backward(write, fresh_compiler):
+    def function(x, edges):  # Inductor's own code reads the edges in backward too
+        return message_passing(x, edges).sum(1) + x[:, 0][edges[0]].sin().sum()
+
+    x, twin, edges = X.clone().requires_grad_(), X.double().requires_grad_(), torch.randint(6, (2, 30))
+    y, expected = compiled(function)(x, edges), function(twin, edges.clone())
+    write(edges, torch.randint(6, edges.shape))
+    close(torch.autograd.grad(y.square().sum(), x)[0], torch.autograd.grad(expected.square().sum(), twin)[0])
+
+
+def test_inductor_does_not_reuse_prepared_indices(fresh_compiler):
+    def function(x, edges):
+        y = message_passing(x, edges)
+        return y, (
+            y.flatten()[:30] * 1000
+        ).int()  # as large as the prepared indices, and made after their last use
+
+    run, edges = compiled(function), torch.randint(6, (2, 30))
+    for _ in range(2):
+        y, numbers = run(X, edges)
+        close(y, message_passing(X.double(), edges))
+        assert numbers.data_ptr() not in [
+            axis.stored.data_ptr() for axis in ownership.axes_of(list(edges), (6, 6), None)
+        ]
 
 
 def test_new_indices_at_the_address_of_freed_ones():

@@ -43,3 +43,33 @@ def test_what_another_thread_derived_meanwhile_is_kept():
     """A kernel may be reading it."""
     axis, theirs = Axis(None, 2, 2, torch.device("cpu")), object()
     assert axis.derive("key", axis, lambda: [axis.derive("key", axis, lambda: theirs)]) is theirs
+
+
+def test_owned_indices_are_read_once(monkeypatch):
+    a, x = sd.wrap(sparse(21, 23, kind="messy_coo")).coalesce(), torch.randn(23, 400, requires_grad=True)
+    uses = [lambda: (a @ x).sum().backward(), lambda: (a * 2).t() @ torch.ones(21, 400), a.is_coalesced]
+    for use in uses:
+        use()
+    monkeypatch.setattr(ownership, "checked_axis", lambda *_: pytest.fail("copied again"))
+    monkeypatch.setattr(Axis, "holds", lambda *_: pytest.fail("compared again"))
+    assert [use() is None for use in uses] == [True, False, False]
+
+
+def test_owned_indices_go_without_the_collector():
+    gc.disable()
+    try:
+        a = sd.wrap(sparse(21, 23, kind="csr")) * 2
+        (a @ torch.ones(23, 400, requires_grad=True)).sum().backward()
+        kept, ownership._recent = weakref.ref(a._pattern.axes()[1]), ()
+        del a
+        assert kept() is None
+    finally:
+        gc.enable()
+
+
+def test_a_copy_from_inference_mode_serves_backward():
+    a, x = sd.wrap(sparse(6, 7)), torch.randn(7, 2, requires_grad=True)
+    with torch.inference_mode():
+        expected = a.sin().to_dense().sum(0)
+    (a.sin() @ x).sum().backward()
+    torch.testing.assert_close(x.grad[:, 0], expected)
