@@ -45,12 +45,11 @@ class Region:
         self._axes: list[int | None] = [None]  # the dimension whose range each axis of the region spans
         self._places: list[int] = []  # the axis before which each index tensor stood
         self._may_repeat = False
-        dim = 0
+        dim, self.dims = 0, a._sparse_dims  # the dense dimensions behind `dims` are written whole
         for item in spelled_out(key, a.dim()):
             dim += self._add(item, dim)
-        indexed = [*self._ranges, *(d for d, _ in self._indices if d is not None)]
-        # Dense dimensions behind these are written whole.
-        self.dims = max(a._sparse_dims, max(indexed, default=0) + 1)
+            if not isinstance(item, slice) or dim - 1 in self._ranges:
+                self.dims = max(self.dims, dim)
         self._axes += range(dim, a.dim())
         lengths = [1 if d is None else self._range(d).length for d in self._axes]
         try:

@@ -57,7 +57,15 @@ def test_numbers_dense_and_sparse_values(kind):
 @every_layout
 def test_batched_and_hybrid(layout):
     a = sd.unwrap(in_layout(sparse(2, 4, 6, 3).to_dense().to_sparse(3), layout))
-    for key in (1, (0, 1, 2), (slice(None), ROWS, COLUMNS), (..., 1), (ROWS % 2, ..., torch.arange(3))):
+    for key in (
+        1,
+        (0, 1, 2),
+        (slice(None), ROWS, COLUMNS),
+        (..., 1),
+        (..., None),
+        (1, ..., True),
+        (ROWS % 2, ..., torch.arange(3)),
+    ):
         result = agree(lambda a, x: assigned(a, key, x), a, torch.randn(dense64(a)[key].shape))  # noqa: B023
         assert (result.layout, result.dense_dim()) == (layout, 1)
 
