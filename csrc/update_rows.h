@@ -14,7 +14,8 @@ SD_INLINE void for_each_vector(int64_t begin, int64_t end, const Body& body) {
   if constexpr (kLanes > 1) for_each_vector<Acc, (kLanes > 4 ? 4 : 1)>(begin, end, body);
 }
 
-// Config adds a Rule and kGrouped to what Terms needs. Unless kGrouped there are no ids, and x is the dense gradient.
+// Config adds a Rule, ignores_zeros(rule) and kGrouped to what Terms needs.
+// Unless kGrouped there are no ids, and x is the dense gradient.
 template <class Config>
 struct UpdateRows {
   using Acc = typename Config::Acc;
@@ -48,6 +49,21 @@ struct UpdateRows {
     });
   }
 
+  // For a rule that changes nothing where the gradient is zero, as most of that of a sparse product is.
+  template <class G>
+  static SD_INLINE void update_nonzero(const typename Config::Rule& rule, const G* g, int64_t row, int64_t begin) {
+    constexpr int kLanes = Config::kLanes;
+    const auto is_nonzero = [&](int64_t column) SD_INLINE_LAMBDA {
+      return any_lane<uint32_t, kLanes>(
+          __builtin_convertvector(load<Acc, kLanes>(g + begin + column) != 0, Vec<uint32_t, kLanes>));
+    };
+    if (is_nonzero(0) && is_nonzero(kChunk - kLanes)) return rule(g, row, begin, begin + kChunk);
+    // Listed first and without a branch, so that the misses in the table overlap.
+    int32_t columns[kChunk / kLanes], found = 0;
+    for (int32_t column = 0; column < kChunk; column += kLanes) columns[found] = column, found += is_nonzero(column);
+    for (int32_t i = 0; i < found; ++i) rule(g, row, begin + columns[i], begin + columns[i] + kLanes);
+  }
+
   static void update_dense(const Table& table, int64_t threads) {
     const int64_t width = table.width, chunks = Config::Rule::kNeedsWholeRows ? 1 : (width + kChunk - 1) / kChunk;
     const int64_t pieces = table.rows * chunks, tasks = task_count(table.rows * width, 1 << 15, threads);
@@ -55,7 +71,10 @@ struct UpdateRows {
       const auto rule = table.rule;
       for (int64_t piece = pieces * task / tasks; piece < pieces * (task + 1) / tasks; ++piece) {
         const int64_t row = piece / chunks, chunk = piece % chunks;
-        rule(table.x + row * table.x_stride, row, chunk * kChunk, chunk + 1 < chunks ? (chunk + 1) * kChunk : width);
+        const int64_t begin = chunk * kChunk, end = chunk + 1 < chunks ? begin + kChunk : width;
+        const auto* g = table.x + row * table.x_stride;
+        if (Config::ignores_zeros(rule) && end - begin == kChunk) update_nonzero(rule, g, row, begin);
+        else rule(g, row, begin, end);
       }
     });
   }

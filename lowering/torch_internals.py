@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad as _forward_ad
 from torch.autograd import profiler as _profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 
 _guards: Any = torch._C._dynamo.guards
@@ -38,6 +39,8 @@ ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 CALLS_ATEN = "should_fallback"  # in a node's meta, it keeps Inductor from generating code for the node
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
+add_to_each: Callable[..., None] = torch._foreach_add_
+multiply_each: Callable[[list[Tensor], Any], None] = torch._foreach_mul_
 empty_on_cpu: Callable[[Any, Any, torch.dtype], Tensor] = _guards._empty_strided_cpu
 
 
@@ -144,6 +147,17 @@ def is_lazy(tensor: Tensor) -> bool:
 def watched_without_modes() -> bool:
     """What a guard does not tell."""
     return _forward_ad._current_level >= 0 or _profiler._is_profiler_enabled
+
+
+def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """By a hook or the profiler."""
+    return bool(
+        _profiler._is_profiler_enabled
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
 
 
 def has_plain_storage(tensor: Tensor) -> bool:

@@ -17,6 +17,8 @@ Rule = Callable[..., tuple[Any, ...]]
 # On a GPU, the id of a term that does not count. Leaving such terms out would make a size depend on the data.
 SKIPPED = -(2**62)
 
+Scalar = float | Tensor  # a tensor is 0-D and on the tables' GPU, and the kernel reads it
+
 
 class Terms(NamedTuple):
     """Row ids[k] has the term weights[k] * x[sources[k]], and its terms add. Indices are int64.
@@ -39,8 +41,14 @@ class Update(NamedTuple):
 
     terms: Terms
     tables: Sequence[Tensor]
-    scalars: Sequence[float]
+    scalars: Sequence[Scalar]
     seed: int | None = None  # given, a half-precision first table is rounded stochastically
+    skip: Tensor | None = None  # on a GPU, a number that cancels the update unless it is 0
+
+
+# call(tensors, scalars, skip) repeats some dense updates on contiguous tensors like theirs. `tensors` has the
+# gradient and the tables of one update after another, and `scalars` has those of each update.
+PreparedUpdate = Callable[[Sequence[Tensor], Sequence[Sequence[Scalar]], Tensor | None], None]
 
 
 class Symbol:
@@ -77,3 +85,17 @@ def program_of(rule: Rule, tables: int, scalars: int) -> Epilogue:
 
 def needs_whole_rows(program: Epilogue) -> bool:
     return any(step.operation == "row_mean" for step in program.steps)
+
+
+def ignores_zeros(program: Epilogue, zero_scalar: int) -> bool:
+    """Whether finite tables stay as they are where the gradient is 0, given that this scalar is 0."""
+    same: dict[Argument, Argument] = {"acc": 0.0, f"s{zero_scalar}": 0.0}
+    for i, (operation, arguments) in enumerate(program.steps):
+        values = [same.get(a, a) for a in arguments]
+        if operation in ("div", "sqrt"):  # which may give what is not finite
+            return False
+        if operation == "mul" and 0 in values:
+            same[f"t{i}"] = 0.0
+        elif operation in ("add", "sub") and values[1] == 0:
+            same[f"t{i}"] = values[0]
+    return all(same.get(result) == f"x{i}" for i, result in enumerate(program.results))

@@ -13,7 +13,7 @@ import torch
 from sparse_dispatch.lowering.dtypes import FLOATS
 
 _PACKAGES = {"cpu": "cpu", "cuda": "triton"}
-_KEPT_WITH = {"sampled_sparse_dot": "sparse_product"}
+_KEPT_WITH = {"sampled_sparse_dot": "sparse_product", "prepare_update": "update_rows"}
 
 
 class Kernels:

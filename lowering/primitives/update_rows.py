@@ -11,8 +11,8 @@ from sparse_dispatch.lowering.cost.formula import SORT_PASSES, Cost, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import Epilogue, Step
-from sparse_dispatch.lowering.ir.updates import Rule, Update, program_of
-from sparse_dispatch.lowering.kernels.select import REFERENCE, kernels_for
+from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Rule, Scalar, Update, program_of
+from sparse_dispatch.lowering.kernels.select import REFERENCE, Kernels, kernels_for
 from sparse_dispatch.lowering.primitives.matrix import as_terms
 from sparse_dispatch.lowering.torch_internals import has_plain_storage, profiled_as
 
@@ -32,27 +32,45 @@ def _checked(update: Update) -> Update:
     return update._replace(terms=terms)
 
 
+def kind_of(update: Update) -> Hashable:
+    """Equal for updates that can share a kernel."""
+    ids, _, weights, x = update.terms
+    tensors = [(t.dtype, t.dim()) for t in (x, *update.tables)]
+    width = None if ids is None else x.size(1)
+    options = getattr(weights, "dtype", None), update.seed is None, update.skip is None
+    return x.device, width, _is_plain(update), *options, *tensors
+
+
+def _is_plain(update: Update) -> bool:
+    return all(t is None or has_plain_storage(t) for t in (*update.terms, *update.tables))
+
+
+def _kernels_and_accumulator(update: Update) -> tuple[Kernels, torch.dtype]:
+    x, table = update.terms.x, update.tables[0]
+    kernels = kernels_for(x.device, (x.dtype, table.dtype)) if _is_plain(update) else REFERENCE
+    return kernels, accumulation_dtype(x.dtype, table.dtype)
+
+
 def update_rows(rule: Rule, updates: Sequence[Update]) -> None:
     """Knows nothing of autograd, but counts as a write. Tables that can share a kernel share its launch."""
-    batches: dict[tuple[bool, Hashable], list[Update]] = defaultdict(list)
+    batches: dict[Hashable, list[Update]] = defaultdict(list)
     for update in map(_checked, updates):
-        (ids, _, weights, x), table = update.terms, update.tables[0]
-        if update.terms.nnz and table.numel():
-            kinds = [(t.dtype, t.dim()) for t in (x, *update.tables)]
-            width = None if ids is None else x.size(1)
-            key = x.device, width, getattr(weights, "dtype", None), update.seed is None, *kinds
-            is_plain = all(t is None or has_plain_storage(t) for t in (*update.terms, *update.tables))
-            batches[is_plain, key].append(update)
-    for (is_plain, _), batch in batches.items():
-        x, table = batch[0].terms.x, batch[0].tables[0]
-        acc = accumulation_dtype(x.dtype, table.dtype)
+        if update.terms.nnz and update.tables[0].numel():
+            batches[kind_of(update)].append(update)
+    for batch in batches.values():
+        kernels, acc = _kernels_and_accumulator(batch[0])
         with profiled_as("sparse_dispatch::update_rows"):
-            kernels = kernels_for(x.device, (x.dtype, table.dtype)) if is_plain else REFERENCE
             kernels.update_rows(rule, batch, acc)
         torch.autograd.graph.increment_version([t for update in batch for t in update.tables])
 
 
-def _needed_steps(program: Epilogue, scalars: Sequence[float]) -> dict[str, Step]:
+def prepare_update(rule: Rule, updates: Sequence[Update]) -> PreparedUpdate | None:
+    """For dense updates of one kind and with no seed, which `update_rows` took. The call checks nothing."""
+    kernels, acc = _kernels_and_accumulator(updates[0])
+    return None if kernels.package != "cpu" else kernels.prepare_update(rule, updates, acc)
+
+
+def _needed_steps(program: Epilogue, scalars: Sequence[Scalar]) -> dict[str, Step]:
     """Without the terms that a scalar of 0 removes, and the products by 1."""
     same: dict[Any, Any] = {f"s{i}": value for i, value in enumerate(scalars) if value in (0, 1)}
     steps = {}

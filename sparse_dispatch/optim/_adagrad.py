@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_dispatch._core.layout import is_sparse
-from sparse_dispatch.lowering.ir.updates import row_mean
+from sparse_dispatch.lowering.ir.updates import Scalar, row_mean
 from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
 
 
@@ -71,8 +71,8 @@ class Adagrad(FusedOptimizer):
     def _initial_value(self, group: Group) -> float:
         return float(group["initial_accumulator_value"])
 
-    def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
-        lr = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
+    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
+        lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
         rule = _by_row if self._has_state_by_row(p) else _by_element
         return Plan(rule, ("sum",), (lr, group["weight_decay"], group["eps"]))
 
@@ -92,7 +92,7 @@ class RowwiseAdagrad(Adagrad):
             state, grad = self.state[p], cast(Tensor, p.grad)
             if not state:
                 state.update(step=torch.zeros((), device="cpu"), sum=self._new_state(p, p, group))
-            lr, decay, eps = self._plan(p, group, float(state["step"].add_(1)), state).scalars
+            lr, decay, eps = map(float, self._plan(p, group, float(state["step"].add_(1)), state).scalars)
             g = (-grad if group["maximize"] else grad) + p * decay
             squares = g.abs().square().mean(tuple(range(1, p.dim())))
             total = state["sum"].add_(squares, alpha=0.5 if p.is_complex() else 1)  # a mean over both parts

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sparse_dispatch.lowering.ir.updates import Scalar
 from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
 
 
@@ -58,8 +59,8 @@ class Adam(FusedOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
-        lr, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
+    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
+        lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
         decays = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
         corrected = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
         scalars = (*decays, 1 - beta1, beta2, 1 - beta2, *corrected, group["eps"])

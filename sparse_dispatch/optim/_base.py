@@ -1,5 +1,6 @@
 """What the optimizers share: the step, float32 state, and state dicts."""
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from sparse_dispatch._core.layout import is_sparse
@@ -14,12 +16,18 @@ from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import HALF, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.ir.updates import Rule, Update
+from sparse_dispatch.lowering.ir.updates import Rule, Scalar, Update
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.memory import filled
-from sparse_dispatch.lowering.primitives.update_rows import update_rows
-from sparse_dispatch.lowering.torch_internals import has_plain_storage, never_compiled
+from sparse_dispatch.lowering.primitives.update_rows import kind_of, update_rows
+from sparse_dispatch.lowering.torch_internals import (
+    has_plain_storage,
+    never_compiled,
+    step_is_watched,
+    watched_without_modes,
+)
 from sparse_dispatch.optim import _sparse_parameters
+from sparse_dispatch.optim._prepared import PreparedStep, with_floats
 from sparse_dispatch.optim._targets import Target
 
 Group = dict[str, Any]
@@ -30,7 +38,7 @@ class Plan(NamedTuple):
 
     rule: Rule
     states: Sequence[str]
-    scalars: Sequence[float]
+    scalars: Sequence[Scalar]
 
 
 def suits_kernels(x: Tensor) -> bool:
@@ -44,6 +52,7 @@ class FusedOptimizer(Optimizer):
     # GradScaler then leaves unscaling to the step, which unlike `unscale_` accepts float16 gradients.
     _step_supports_amp_scaling = True
     _counts_steps: ClassVar[bool] = True
+    _prepared: PreparedStep | None = None
 
     def __init__(self, params: Any, stochastic_rounding: bool, **options: Any) -> None:
         """`foreach` and `fused` choose among the twin's kernels, so they make no difference here."""
@@ -54,7 +63,27 @@ class FusedOptimizer(Optimizer):
         defaults = self._twin([torch.zeros(0)], **options).defaults  # the twin checks the options
         super().__init__(params, {**defaults, "stochastic_rounding": stochastic_rounding})
 
-    def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """The base class wraps `step` with this. Its own wrapper takes longer than a small step."""
+        hooked = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            is_watched = is_dynamo_compiling() or step_is_watched(args[0])
+            return (hooked if is_watched else func)(*args, **kwargs)
+
+        return never_compiled(step, below=False)
+
+    @never_compiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if is_dynamo_compiling() or not set_to_none or watched_without_modes():
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.grad = None
+
+    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
         raise NotImplementedError
 
     def _initial_value(self, group: Group) -> float:
@@ -83,7 +112,10 @@ class FusedOptimizer(Optimizer):
             shape = like.shape
         elif (shape := self._state_shape(p)) != p.shape:
             dtype = dtype.to_real()
-        return filled(shape, complex(value, value) if dtype.is_complex else value, dtype, like.device)
+        x = filled(shape, complex(value, value) if dtype.is_complex else value, dtype, like.device)
+        if self._has_state_by_row(p) or is_sparse(p) or p.is_contiguous() or is_sparse(p.grad):
+            return x
+        return x.as_strided(shape, torch.empty_like(like, device="meta").stride())
 
     def _check_repeatable(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> None:
         """A replayed CUDA graph repeats the numbers that the host worked out during the capture."""
@@ -98,7 +130,12 @@ class FusedOptimizer(Optimizer):
             return
         raise RuntimeError(f"{type(self).__name__}: a CUDA graph cannot replay this step, as {problem}")
 
-    def _prepare(self, target: Target, group: Group, scale: float) -> tuple[Rule, Update, dict[str, Any]]:
+    def _scalars(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any], scale: Scalar) -> Plan:
+        """The plan, with the scale as its first scalar."""
+        rule, names, scalars = self._plan(p, group, step, state)
+        return Plan(rule, names, (-scale if group["maximize"] else scale, *scalars))
+
+    def _prepare(self, target: Target, group: Group, scale: float) -> tuple[Plan, Update, dict[str, Any]]:
         """The update, and the state as it will be afterwards."""
         p, dense = target.parameter, target.dense
         state = dict(self.state.get(p, {}))
@@ -108,8 +145,8 @@ class FusedOptimizer(Optimizer):
         step = float(state.get("step", 0)) + 1
         if streams.is_capturing(dense.device):
             self._check_repeatable(p, group, step, state)
-        rule, names, scalars = self._plan(p, group, step, state)
-        for name in names:
+        plan = self._scalars(p, group, step, state, scale)
+        for name in plan.states:
             if state.get(name) is None:
                 state[name] = self._new_state(p, dense, group)
             elif state[name].device != dense.device:  # the model was moved
@@ -121,11 +158,10 @@ class FusedOptimizer(Optimizer):
         seed = None
         if group["stochastic_rounding"] and dense.dtype in HALF:
             seed = int(torch.randint(2**31, (), device="cpu"))
-        tables = target.tables([state[name] for name in names])
-        scalars = [-scale if group["maximize"] else scale, *map(float, scalars)]
+        tables = target.tables([state[name] for name in plan.states])
         if target.sparse is not None:
             state = _sparse_parameters.state_as_sparse(target.sparse, state)
-        return rule, Update(target.terms, tables, scalars, seed), state
+        return plan, Update(target.terms, tables, plan.scalars, seed), state
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -137,8 +173,16 @@ class FusedOptimizer(Optimizer):
         if getattr(self, "found_inf", False):
             return loss
         grad_scale = getattr(self, "grad_scale", None)
-        with torch.no_grad():
-            self._update(1.0 if grad_scale is None else 1 / float(grad_scale))
+        scale = 1.0 if grad_scale is None else 1 / float(grad_scale)
+        prepared = self._prepared
+        if prepared is None or (calls := prepared.calls(self, scale)) is None:
+            prepared, calls = PreparedStep(self.param_groups), []
+        if prepared.others:
+            with torch.no_grad():
+                self._update(prepared, scale)
+        for batch, tensors, scalars in calls:
+            batch.run(tensors, scalars, scale)
+        self._prepared = prepared
         return loss
 
     def _update_with_torch(self, parameters: list[Tensor], group: Group) -> None:
@@ -147,40 +191,43 @@ class FusedOptimizer(Optimizer):
         vars(twin).update(vars(self), param_groups=[{**group, "params": parameters}])
         inspect.unwrap(self._twin.step)(twin)
 
-    def _update(self, scale: float) -> None:
-        for_torch: list[tuple[list[Tensor], Group]] = []
+    def _update(self, prepared: PreparedStep, scale: float) -> None:
+        """Of the parameters that are not prepared. Afterwards the plain and dense ones are."""
+        for_torch: dict[int, list[Tensor]] = defaultdict(list)
         updates: dict[Rule, list[Update]] = defaultdict(list)
-        prepared: dict[int, tuple[Target, Tensor, dict[str, Any]]] = {}
-        for group in self.param_groups:
-            others = []
-            for p in group["params"]:
-                if (grad := p.grad) is None or id(p) in prepared:
-                    continue
-                if not (is_sparse(grad) or is_sparse(p) or (suits_kernels(p) and suits_kernels(grad))):
-                    if group["stochastic_rounding"] and p.dtype in HALF:
-                        raise NotImplementedError(
-                            f"{type(self).__name__}: stochastic_rounding needs plain tensors, not a "
-                            f"{type(p).__name__} with a {type(grad).__name__} gradient; turn it off there"
-                        )
-                    others.append(p)
-                else:
-                    target = Target(p, grad, self._has_state_by_row(p))
-                    rule, update, state = self._prepare(target, group, scale)
-                    updates[rule].append(update)
-                    prepared[id(p)] = target, grad, state
-            for_torch += [(others, group)] if others else []
-        for parameters, group in for_torch:
+        direct: dict[tuple[Any, ...], dict[Tensor, Update]] = defaultdict(dict)
+        targets, groups = [], [with_floats(group) for group in self.param_groups]
+        for p, number in prepared.others.items():
+            if (grad := p.grad) is None:
+                continue
+            if is_sparse(grad) or is_sparse(p) or (suits_kernels(p) and suits_kernels(grad)):
+                target = Target(p, grad, self._has_state_by_row(p))
+                plan, update, state = self._prepare(target, groups[number], scale)
+                updates[plan.rule].append(update)
+                targets.append((target, grad, state))
+                if target.is_direct and update.seed is None:
+                    direct[number, plan.rule, plan.states, kind_of(update)][p] = update
+            elif groups[number]["stochastic_rounding"] and p.dtype in HALF:
+                raise NotImplementedError(
+                    f"{type(self).__name__}: stochastic_rounding needs plain tensors, not a "
+                    f"{type(p).__name__} with a {type(grad).__name__} gradient; turn it off there"
+                )
+            else:
+                for_torch[number].append(p)
+        for number, parameters in for_torch.items():
             for p in parameters if scale != 1 else ():
                 p.grad.mul_(scale)  # type: ignore[union-attr]
-            self._update_with_torch(parameters, group)
+            self._update_with_torch(parameters, self.param_groups[number])
         for rule, batch in updates.items():
             update_rows(rule, batch)
-        for target, grad, state in prepared.values():
+        for target, grad, state in targets:
             target.finish()
             if state:
                 self.state[target.parameter].update(state)
             if scale != 1:
                 grad.mul_(scale)  # as GradScaler leaves it after any other optimizer
+        for (number, rule, names, _), members in direct.items():
+            prepared.add(self, number, rule, names, members)
 
     def _loaded(self, p: Tensor, name: str, x: Any) -> Any:
         if name == "step":

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sparse_dispatch.lowering.ir.updates import Scalar
 from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
 
 
@@ -53,8 +54,8 @@ class SGD(FusedOptimizer):
             differentiable=differentiable,
         )
 
-    def _plan(self, p: Tensor, group: Group, step: float, state: dict[str, Any]) -> Plan:
-        lr, decay, momentum = float(group["lr"]), group["weight_decay"], group["momentum"]
+    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
+        lr, decay, momentum = group["lr"], group["weight_decay"], group["momentum"]
         if momentum == 0:
             return Plan(_plain, (), (lr, decay))
         undamped = 1 if state.get("momentum_buffer") is None else 1 - group["dampening"]

@@ -21,13 +21,19 @@ def _as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
+def memory_order(p: Tensor) -> list[int]:
+    """The dimensions from the outermost to the innermost."""
+    return sorted(range(p.dim()), key=p.stride, reverse=True)
+
+
 class Target:
     """One parameter in one step. Making it checks the gradient, and changes no value."""
 
     def __init__(self, p: Tensor, grad: Tensor, by_row: bool) -> None:
         self.parameter, self._write_back = p, list[Callable[[], Any]]()
         self.sparse: SparseTensor | None = None
-        self.dense = p.detach()
+        self.dense, self._order = p.detach(), list[int]()
+        self._is_direct = False
         grad = wrap_tensor(grad, wait=is_sparse(p))
         if is_sparse(p):
             self._take_values(p, grad)
@@ -36,7 +42,16 @@ class Target:
         elif isinstance(grad, SparseTensor):
             self._take_entries(grad, by_row)
         else:
+            if not (by_row or p.is_contiguous()):  # channels last, say, which then needs no copy
+                grad = grad.permute(order := memory_order(p))
+                self._order = order
+            self._is_direct = grad.is_contiguous() and not grad.is_complex() and grad.numel() > 0
             self._take_dense(grad, by_row)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the rows are the very memory of a dense parameter, its gradient and its state."""
+        return self._is_direct and not self._write_back
 
     def _take_dense(self, grad: Tensor, by_row: bool) -> None:
         rows, grad = grad.size(0) if by_row else 1, _as_real(grad)
@@ -67,7 +82,7 @@ class Target:
         self.terms = Terms(ids, None, None, values.reshape(len(ids), math.prod(values.shape[1:])))
 
     def _as_rows(self, x: Tensor) -> Tensor:
-        per_row, x = x.shape != self.dense.shape, _as_real(x)
+        per_row, x = x.shape != self.dense.shape, _as_real(x.permute(self._order) if self._order else x)
         if not x.is_contiguous():
             original, x = x, x.contiguous()
             self._write_back.append(lambda: original.copy_(x))

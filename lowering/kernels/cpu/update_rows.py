@@ -6,9 +6,18 @@ import struct
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from sparse_dispatch.lowering.errors import IndexRangeError
-from sparse_dispatch.lowering.ir.updates import Rule, Update, program_of
+from sparse_dispatch.lowering.ir.updates import (
+    PreparedUpdate,
+    Rule,
+    Scalar,
+    Terms,
+    Update,
+    ignores_zeros,
+    program_of,
+)
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import declarations, dtype_of, tile_for
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, rule_struct
@@ -27,31 +36,69 @@ def _kernel(
     stochastic: bool,
 ) -> Kernel | None:
     config = terms_config(*inputs, acc, tile or tile_for(1024, acc)) + declarations(kGrouped=tile is not None)
-    config += rule_struct(program_of(rule, len(tables), scalars), tables, scalars, stochastic)
+    program = program_of(rule, len(tables), scalars)
+    config += rule_struct(program, tables, scalars, stochastic)
+    cases = " || ".join(f"rule.scalar{i} == 0" for i in range(scalars) if ignores_zeros(program, i))
+    finite = "".join(f" && __builtin_isfinite(Acc(rule.scalar{i}))" for i in range(scalars))
+    config += f"static bool ignores_zeros(const Rule& rule) {{ return ({cases or 'false'}){finite}; }}"
     return build("update_rows", config, fields=3, returns=True)
 
 
-def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
-    (ids, _, weights, x), tables, scalars, seed = updates[0]
-    kernel = _kernel(
+def _kernel_for(rule: Rule, update: Update, acc: torch.dtype) -> Kernel | None:
+    ids, _, weights, x = update.terms
+    return _kernel(
         rule,
         (dtype_of(weights), x.dtype),
         acc,
         None if ids is None else tile_for(x.size(1), acc),
-        tuple(Operand(t.dtype, t.dim() == 2) for t in tables),
-        len(scalars),
-        seed is not None,
+        tuple(Operand(t.dtype, t.dim() == 2) for t in update.tables),
+        len(update.scalars),
+        update.seed is not None,
     )
-    if kernel is None or not all(can_be_sorted(u.terms, u.tables[0].size(0)) for u in updates):
-        return reference.update_rows(rule, updates, acc)
-    threads, packed, workspaces = torch.get_num_threads(), array.array("q"), []
-    for terms, tables, scalars, seed in updates:
+
+
+def _packed(
+    updates: Sequence[Update], acc: torch.dtype, threads: int
+) -> tuple["array.array[int]", list[Tensor]]:
+    """The kernel's tables, and the workspace that they point to."""
+    packed, workspaces = array.array("q"), []
+    for terms, tables, scalars, seed, _ in updates:
         fields, workspace = terms_fields(terms, tables[0].size(0), acc, threads)
-        workspaces.append(workspace)
+        workspaces += workspace
         packed.extend(fields)
         packed.extend(field for t in tables for field in (t.data_ptr(), t.stride(0)))
         packed.frombytes(struct.pack(f"{len(scalars)}dqq", *scalars, seed or 0, terms.x.size(1)))
+    return packed, workspaces
+
+
+def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
+    kernel, threads = _kernel_for(rule, updates[0], acc), torch.get_num_threads()
+    if kernel is None or not all(can_be_sorted(u.terms, u.tables[0].size(0)) for u in updates):
+        return reference.update_rows(rule, updates, acc)
+    packed, _workspaces = _packed(updates, acc, threads)
     if not kernel(packed.buffer_info()[0], len(updates), threads):
         for update in updates:
             reference.check_terms(update)
         raise IndexRangeError("update_rows: the indices changed while they were being read")
+
+
+def prepare_update(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> PreparedUpdate | None:
+    if (kernel := _kernel_for(rule, updates[0], acc)) is None:
+        return None
+    template, count = _packed(updates, acc, 1)[0], len(updates)
+    size, scalar_count = len(template) // count, len(updates[0].scalars)
+    first_scalar = size - 2 - scalar_count
+    fields = Terms._fields.index("x"), *range(first_scalar - 2 * len(updates[0].tables), first_scalar, 2)
+    address_places = [i * size + field for i in range(count) for field in fields]
+    scalar_places = [8 * (i * size + first_scalar) for i in range(count)]
+    write_scalars = struct.Struct(f"{scalar_count}d").pack_into
+
+    def call(tensors: Sequence[Tensor], scalars: Sequence[Sequence[Scalar]], skip: Tensor | None) -> None:
+        packed = template[:]  # threads may share an optimizer
+        for i, place in enumerate(address_places):
+            packed[place] = tensors[i].data_ptr()
+        for i, place in enumerate(scalar_places):
+            write_scalars(packed, place, *scalars[i])
+        kernel(packed.buffer_info()[0], count, torch.get_num_threads())
+
+    return call

@@ -29,7 +29,9 @@ def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
 def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
     for update in updates:
         check_terms(update)
-    for terms, tables, scalars, seed in updates:
+    for terms, tables, scalars, seed, skip in updates:
+        if skip is not None and skip:
+            continue
         rows: Tensor | slice = slice(None)
         g = terms.x.to(acc)
         if terms.ids is not None:

@@ -109,11 +109,13 @@ def _runs(ids: Tensor, rows: int) -> tuple[Axis, tuple[Tensor, ...]]:
 
 
 def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
-    for (terms, tables, scalars, seed), (ids, col) in zip(updates, list(map(_checked, updates)), strict=True):
+    for (terms, tables, scalars, seed, _), (ids, col) in zip(
+        updates, list(map(_checked, updates)), strict=True
+    ):
         rows = len(tables[0])
         row, runs = (Axis(None, rows, rows, col.device), ()) if ids is None else _runs(ids, rows)
         varies_in_row = tuple(t.dim() == 2 for t in tables)
-        numbers = _encoded([*scalars, seed or 0, rows])
+        numbers = _encoded([*map(float, scalars), seed or 0, rows])
         sum_segments(
             row,
             col,
