@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering import torch_internals
-from sparse_dispatch.lowering.kernels.ownership import is_owned
+from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 
 _library = torch.library.Library("sparse_dispatch", "DEF")
@@ -41,11 +41,14 @@ def can_skip_operators(*tensors: Tensor | None) -> bool:
     if torch_internals.operators_are_watched():
         return False
     for x in tensors:
-        if x is None or (type(x) is Tensor and is_owned(x) and runs_cpp(x)):
+        if x is None:
             continue
-        if type(x) not in _PLAIN or not runs_cpp(x) or torch_internals.is_lazy(x):
+        if type(x) not in _PLAIN or not runs_cpp(x):
             return False
-        if x.requires_grad and torch.is_grad_enabled():
+        if x.dtype in INDICES:
+            if torch_internals.is_transformed(x):  # one that a transform made stays in its wrapper
+                return False
+        elif torch_internals.is_lazy(x) or (x.requires_grad and torch.is_grad_enabled()):
             return False
     return True
 

@@ -20,7 +20,7 @@ from sparse_dispatch.lowering.primitives.group import Groups, group
 from sparse_dispatch.lowering.primitives.indices import compress_ids, true_positions
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
-from sparse_dispatch.lowering.torch_internals import operators_are_watched
+from sparse_dispatch.lowering.torch_internals import is_readable, operators_are_watched
 
 
 def sum_rows(entries: Entries, x: Tensor, rows: int) -> Tensor:
@@ -32,7 +32,11 @@ def sum_rows(entries: Entries, x: Tensor, rows: int) -> Tensor:
 
 def take_rows(x: Tensor, ids: Tensor) -> Tensor:
     """x[ids], whose gradient is summed in float32 and in a fixed order, unlike that of indexing."""
-    return sum_rows(Entries(None, ids), x, ids.size(0)) if tracks_gradient(x) else x[ids]
+    if tracks_gradient(x):
+        return sum_rows(Entries(None, ids), x, ids.size(0))
+    return (
+        x.index_select(0, ids) if is_readable(x) and ids.dim() == 1 else x[ids]
+    )  # which takes twice as long
 
 
 def zero_ids(values: Tensor) -> Tensor:
@@ -156,6 +160,10 @@ def without_repeats(pattern: Pattern, values: Tensor) -> SparseTensor:
 def coalesced(a: SparseTensor) -> SparseTensor:
     if a._pattern.is_coalesced:
         return a
+    if a._pattern.block is None and merge.can_merge(a._stored) and tracks_gradient(a):
+        for distinct, places, _ in known_duplicates(a._pattern):  # with the bits that a sort would give
+            values, sums = values_of(a), a._stored.new_full((distinct.nnz,), -0.0, dtype=torch.float64)
+            return from_values(distinct, sums.index_add_(0, places, values.double()).to(values.dtype))  # type: ignore[arg-type]
     return _made_distinct(
         a._pattern, values_of(a), lambda p, x: _summed(p.format, p.shape, _read_once(p), x, p)
     )

@@ -88,6 +88,7 @@ class Pattern:
     even: bool = False
     borrowed: bool = False  # whether the user may write to the indices
     prepared_calls: dict[Hashable, Any] = field(default_factory=dict, init=False)  # see Note [Prepared calls]
+    _known: dict[str, Any] = field(default_factory=dict, init=False)
 
     @staticmethod
     def coo(matrix: Tensor, shape: Sequence[int], coalesced: Claim) -> "Pattern":
@@ -157,22 +158,34 @@ class Pattern:
             return Pattern.coo(torch.stack(self.indices).long(), self.shape, self.coalesced)
         return self.mapped(Tensor.clone)
 
-    def _remembered(self, name: str, key: object, compute: Callable[[], T]) -> T:
-        """The last result under this name, if it was for this key. Frozen fields do not stop `vars`."""
-        last = vars(self).get(name)
-        if last is None or key is None or last[0] != key:
-            last = vars(self)[name] = key, unobserved(compute, self.device)
-        return last[1]
-
     def axes(self) -> list[Axis]:
         """Borrowed indices are read once for each call of a rule."""
-        arguments = self.indices, self._index_sizes, self.compressed_dim
-        return self._remembered("_axes", current_call.get(), lambda: axes_of(*arguments))
+        known, call = self._known, current_call.get()
+        if (axes := known.get("axes")) and call is not None and known["call"] is call:
+            return axes  # type: ignore[no-any-return]
+        may_hold = axes and self.borrowed and runs_cpp(self.indices[0])
+        if not (may_hold and all(map(Axis.holds, axes, self.indices))):  # type: ignore[arg-type]
+            axes = unobserved(
+                lambda: axes_of(self.indices, self._index_sizes, self.compressed_dim), self.device
+            )
+        known.update(axes=axes, call=call)
+        return axes  # type: ignore[return-value]
+
+    def _from_axes(self, name: str, compute: Callable[[list[Axis]], T]) -> T:
+        """compute(axes), remembered for as long as the indices stay as they are."""
+        axes, last = self.axes(), self._known.get(name)
+        if last is None or last[0] != axes:
+            last = self._known[name] = axes, unobserved(lambda: compute(axes), self.device)
+        return last[1]
 
     @property
     def is_in_memory(self) -> bool:
         """Whether it has indices whose contents stay as they are, unless the user writes to them."""
-        return bool(self.indices) and all(map(is_readable, self.indices)) and not is_capturing(self.device)
+        if (device := self._known.get("device")) is None:
+            if not (self.indices and all(map(is_readable, self.indices))):
+                return False
+            device = self._known["device"] = self.device
+        return not is_capturing(device)
 
     def _copy(self, axes: list[Axis]) -> "Pattern":
         """In the same dtypes. On the CPU, equal indices give the same memory."""
@@ -192,7 +205,7 @@ class Pattern:
         if not self.is_in_memory:  # the replays of a CUDA graph write to what its capture made
             return self._borrowed(self.coalesced) if self.indices and is_capturing(self.device) else self
         if self.borrowed:
-            return self._remembered("_owned", axes := self.axes(), lambda: self._copy(axes))
+            return self._from_axes("owned", self._copy)
         for t in self.indices:
             own(t)
         return self
@@ -201,7 +214,7 @@ class Pattern:
         """Of either dtype."""
         if not (self.borrowed and self.is_in_memory):
             return self.indices
-        return self._remembered("_narrow", axes := self.axes(), lambda: tuple(map(owned_with, axes)))
+        return self._from_axes("narrow", lambda axes: tuple(map(owned_with, axes)))
 
     @property
     def _index_sizes(self) -> tuple[int, ...]:
@@ -220,7 +233,8 @@ class Pattern:
         if not (self.was_coalesced and self.borrowed):
             return self.was_coalesced
         if self.is_in_memory and runs_cpp(self.indices[0]):  # only the CPU can tell without a wait
-            return strictly_increasing(self.axes()[:: -1 if self.compressed_dim else 1])
+            step = -1 if self.compressed_dim else 1
+            return self._from_axes("coalesced", lambda axes: strictly_increasing(axes[::step]))
         return True
 
     @property
@@ -359,6 +373,12 @@ class Pattern:
         """A compressed layout can only swap its rows and columns."""
         if list(dims) == sorted(dims):
             return self
+        key = f"permuted to {list(dims)}"  # kept, with the calls that are prepared on it
+        if key not in self._known:
+            self._known[key] = self._permuted(dims)
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def _permuted(self, dims: Sequence[int]) -> "Pattern":
         shape = tuple(self.shape[dim] for dim in dims)
         if self.layout == COO:
             return Pattern(

@@ -6,12 +6,18 @@ from typing import Any
 from sparse_dispatch._core.pattern import Pattern, current_call
 from sparse_dispatch._core.registry import Rule
 from sparse_dispatch._core.tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import is_readable, leaves, storage_of
+from sparse_dispatch._core.views import share_memory
+from sparse_dispatch.lowering.torch_internals import is_readable
 
 
 def _is_view(a: SparseTensor, operands: Iterable[Any]) -> bool:
-    sources = [x._stored for x in leaves(operands) if isinstance(x, SparseTensor) and not x._contents.pending]
-    return is_readable(a._stored) and storage_of(a._stored) in map(storage_of, filter(is_readable, sources))
+    values = a._stored
+    for x in operands if is_readable(values) else ():
+        if isinstance(x, list | tuple) and _is_view(a, x):
+            return True
+        if isinstance(x, SparseTensor) and not x._contents.pending and share_memory(values, x._stored):
+            return True
+    return False
 
 
 def own_pattern(a: SparseTensor, operands: Iterable[Any]) -> None:
@@ -26,7 +32,7 @@ def run_rule(rule: Rule, operands: Sequence[Any], options: dict[str, Any], keeps
         result = rule(*operands, **options)
         for x in (result if isinstance(result, tuple | list) else [result]) if keeps_result else ():
             if isinstance(x, SparseTensor):
-                own_pattern(x, (operands, options))
+                own_pattern(x, (*operands, *options.values()))
         return result
     finally:
         current_call.reset(call)

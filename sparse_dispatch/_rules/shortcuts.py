@@ -142,3 +142,6 @@ def _rows(a: Any, key: Any) -> Tensor | None:
 def _to_dense(a: Any, *options: Any) -> Tensor | None:
     is_csr = not options and _is_plain_matrix(a) and a._pattern.layout == CSR
     return csr_to_dense(*_arrays(a), *a._pattern.shape) if is_csr else None
+
+
+implements("dense_dim", table=SHORTCUTS)(lambda a: a._stored.dim() - 1)  # rules ask it often
