@@ -26,6 +26,7 @@ class PreparedCall:
         self._backward: PreparedProduct | None = None
 
     def forward(self, weights: Tensor, x: Tensor) -> Tensor:
+        x = x.contiguous()
         call = self._forward = self._forward or prepared_product(self._entries, weights, x, self._rows)
         result = call(weights, x) if call else None
         return segment_reduce(self._entries, weights, x, self._rows) if result is None else result

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_dispatch._core.autograd import from_values, values_of
 from sparse_dispatch._core.entries import coalesced, to_dense
-from sparse_dispatch._core.layout import COO, Format
+from sparse_dispatch._core.layout import COO, Format, is_sparse
 from sparse_dispatch._core.listing import Listing
 from sparse_dispatch._core.operands import differ, shape_only, wrap_dim
 from sparse_dispatch._core.pattern import Pattern, unravel
@@ -23,7 +23,7 @@ from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.errors import IndexRangeError, OperandError
 from sparse_dispatch.lowering.primitives.group import match
 from sparse_dispatch.lowering.primitives.indices import chosen_ids, true_positions
-from sparse_dispatch.lowering.torch_internals import surely
+from sparse_dispatch.lowering.torch_internals import is_readable, surely
 
 
 def _picks_compressed_rows(pattern: Pattern, dim: int) -> bool:
@@ -49,6 +49,12 @@ def _compressed_rows(a: SparseTensor, dim: int, ids: Tensor) -> SparseTensor:
     even = pattern.even and dim < len(pattern.batch_shape)
     picked = Pattern.compressed(pattern.layout, shape, offsets, plain, False, pattern.block, even)
     return from_values(picked.part_of(pattern), values.flatten(0, 1) if pattern.block else values)
+
+
+def is_few_rows(a: SparseTensor, dim: int, count: int) -> bool:
+    """Whether picking so many compressed rows first is quicker than reading them all. Never in a graph."""
+    is_matrix = a._sparse_dims == 2 and is_readable(a._stored)
+    return is_matrix and _picks_compressed_rows(a._pattern, dim) and 4 * count < a._pattern.shape[dim]
 
 
 def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) -> Tensor:
@@ -196,11 +202,30 @@ def _slice(x: Any, dim: int, item: slice) -> Any:
     return sliced(x, dim, start, length, 1 if item.step is None else item.step)
 
 
+def _on_picked_rows(x: Any, items: list[Any]) -> tuple[Any, list[Any]]:
+    """a[rows, columns] is a[rows][arange, columns], which reads only those rows."""
+    if (
+        not isinstance(x, SparseTensor)
+        or len(items) < 2
+        or any(item is None or is_mask(item) for item in items)
+    ):
+        return x, items
+    for dim, item in enumerate(items[:2]):
+        is_list = isinstance(item, Tensor) and not is_sparse(item) and item.dtype in INDICES and item.dim()
+        others = items[:dim] + items[dim + 1 :]
+        is_alone = all(isinstance(s, slice) and s.start is s.stop is s.step is None for s in others)
+        if is_list and not is_alone and is_few_rows(x, dim, item.numel()):
+            ids = chosen_ids(item.to(x.device).flatten(), x.size(dim), dim, "index")
+            places = torch.arange(len(ids), device=x.device).view(item.shape)
+            return _compressed_rows(x, dim, ids), [*items[:dim], places, *items[dim + 1 :]]
+    return x, items
+
+
 @implements("__getitem__")
 def getitem(input: Tensor, key: Any) -> Tensor:
-    x: Any = input
     dim, indices = 0, dict[int, Tensor]()
-    for item in spelled_out(key, input.dim()):
+    x, items = _on_picked_rows(input, spelled_out(key, input.dim()))
+    for item in items:
         if item is None:
             x, dim = x.unsqueeze(dim), dim + 1
         elif isinstance(item, slice):

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._core.autograd import from_values, values_of
-from sparse_dispatch._core.entries import in_format
+from sparse_dispatch._core.entries import coalesced, in_format
 from sparse_dispatch._core.layout import CSR, Format
+from sparse_dispatch._core.listing import Listing
 from sparse_dispatch._core.operands import broadcast_shape, differ, same_device, same_shape
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.registry import implements
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.indexing import is_few_rows
 from sparse_dispatch._rules.shared.broadcast import before_broadcast
 from sparse_dispatch._rules.shared.contraction import contract
 from sparse_dispatch._rules.shared.linear import as_layer, suits_layer
@@ -135,9 +137,25 @@ def _of_any(name: str, left: Tensor, right: Tensor) -> Tensor:
     )
 
 
+def _on_met_rows(query: SparseTensor, corpus: SparseTensor, dim: int) -> tuple[Any, Any]:
+    """For the same product: a row of the corpus for each entry of the query, or a column if `dim` is 1."""
+    listing = Listing.of(coalesced(query))
+    inner, count = len(listing.shape) - 1 if dim == 0 else 0, listing.values.size(0)
+    renumbered = listing.splice(inner, inner + 1, [count], [torch.arange(count, device=query.device)])
+    return renumbered._replace(ordered=listing.ordered and dim == 0).sparse(Format()), corpus.index_select(
+        dim, listing.ids[inner]
+    )
+
+
 def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
     """In the format of `a`, if the result has matrices."""
     product: Tensor
+    (layout, sides), other_sides, rank = a._pattern.format, b._pattern.format.blocksize, min(a.dim(), b.dim())
+    if a._stored.dim() == b._stored.dim() == 1 and max(a.dim(), b.dim()) == 2:
+        if is_few_rows(b, 0, a._pattern.nnz):
+            a, b = _on_met_rows(a, b, 0)
+        elif is_few_rows(a, 1, b._pattern.nnz):
+            b, a = _on_met_rows(b, a, 1)
     if (
         _is_matrix(a)
         and _is_matrix(b)
@@ -149,10 +167,9 @@ def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
         product = from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), sums)
     else:
         product = _of_any(name, a, b)
-    if not isinstance(product, SparseTensor) or min(a.dim(), b.dim()) < 2 or a.dense_dim():
+    if not isinstance(product, SparseTensor) or rank < 2 or a.dense_dim():
         return product
-    layout, sides = a._pattern.format
-    sides = sides and (sides[0], (b._pattern.format.blocksize or sides)[1])
+    sides = sides and (sides[0], (other_sides or sides)[1])
     return in_format(product, Format(layout, sides).fitting(product.shape))
 
 

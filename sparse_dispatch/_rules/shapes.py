@@ -65,6 +65,13 @@ def permute(input: SparseTensor, *order: Any, dims: Sequence[int] | None = None)
     return result
 
 
+def transposed_matrix(a: SparseTensor) -> SparseTensor:
+    result: SparseTensor = as_view(
+        from_values(a._pattern.permuted([1, 0]), values_of(a)), a, _Permute([1, 0])
+    )
+    return result
+
+
 @implements("transpose", "swapdims", "swapaxes")
 def transpose(input: SparseTensor, dim0: int, dim1: int) -> SparseTensor:
     first, second = (wrap_dim("transpose", dim, max(input.dim(), 1)) for dim in (dim0, dim1))

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from sparse_dispatch._core.autograd import from_values, tracks_gradient
-from sparse_dispatch._core.layout import CSR
+from sparse_dispatch._core.layout import CSR, is_sparse
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.registry import SHORTCUTS, implements
+from sparse_dispatch._core.results import own_pattern
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.products import LONGEST_DENSE_SIDE
+from sparse_dispatch._rules.shapes import transposed_matrix
 from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.cpu.sparse_product import query
 from sparse_dispatch.lowering.kernels.cpu.spread_rows import csr_to_dense
@@ -116,6 +118,27 @@ for _names, _ranks in [
     ("mv", (1,)),
 ]:
     implements(*_names.split(), table=SHORTCUTS)(functools.partial(_product, _ranks))
+
+
+@implements("addmm", "_sparse_addmm", table=SHORTCUTS)
+def _plus_product(term: Any, a: Any, x: Any, *options: Any) -> Tensor | None:
+    if options or not {type(term), type(x)} <= {Tensor, Parameter} or not _is_plain_matrix(a):
+        return None
+    if (
+        is_sparse(term) or term.dtype != x.dtype or x.dtype.itemsize < 4 or not term.is_cpu
+    ):  # it would round twice
+        return None
+    fits = term.shape in (x.shape[1:], (a._pattern.shape[0], *x.shape[1:]))
+    product = _product((2,), a, x) if fits else None
+    return None if product is None else product.add_(term)
+
+
+@implements("t", "T.__get__", "mT.__get__", table=SHORTCUTS)
+def _transposed(a: Any) -> Tensor | None:
+    if not _is_plain_matrix(a):
+        return None
+    own_pattern(view := transposed_matrix(a), (a,))
+    return view
 
 
 @implements("__getitem__", table=SHORTCUTS)

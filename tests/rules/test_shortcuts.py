@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparse_dispatch as sd
-from support import close, dense64, every_float, message_of, sparse
+from support import agree, close, dense64, every_float, message_of, sparse
 
 
 def prepared(kind, x):
@@ -105,8 +105,21 @@ def test_a_call_reads_only_the_rows_that_it_touches(corpus):
     (a, expected), rows = corpus, torch.tensor([7, 2, 7])
     query = torch.zeros(2, 60).index_fill(1, rows, 1.5).to_sparse_csr()
     close((sd.wrap(query) @ a).to_dense(), dense64(query) @ expected)
-    for key in (rows, rows.int(), slice(2, 8), 3):
+    for q in (query.to_sparse_coo(), query.to_sparse_csc(), query.to_dense()[0].to_sparse()):
+        close(sd.wrap(q) @ a, dense64(q) @ expected)
+        close(a.t() @ sd.wrap(q).t(), (dense64(q) @ expected).t())
+    for key in (
+        rows,
+        rows.int(),
+        slice(2, 8),
+        3,
+        (rows, slice(9)),
+        (rows, rows),
+        (rows[:, None], rows),
+        (rows, 4),
+    ):
         close(a[key], expected[key])
+    close(a.t()[rows, rows - 60], expected.t()[rows, rows - 60])
     assert "out of range" in message_of(IndexError, lambda: a[rows + 10])
     assert "out of range" in message_of(
         IndexError, lambda: sd.wrap(query.to_dense().roll(10).to_sparse_csr()) @ a
@@ -136,3 +149,23 @@ def test_the_gradient_of_a_few_rows_of_a_wide_matrix(dtype, rows):
     weight, grad = torch.randn(200_000).to(dtype).requires_grad_(), torch.randn(rows).to(dtype)
     (a[torch.arange(rows)] @ weight).backward(grad)
     close(weight.grad, torch.zeros(200_000).double().index_add(0, ids, values.double() * grad.double()))
+
+
+@pytest.mark.parametrize("kind", ["coo", "messy_csr", "csc", "bsr"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_gradients_of_a_query_and_its_corpus(kind, dtype):
+    query, corpus = (
+        sparse(4, 300, kind=kind, density=0.02, dtype=dtype),
+        sparse(300, 6, kind="messy_csr", dtype=dtype),
+    )
+    agree(torch.mm, query, corpus, sparse_result=True)
+    agree(lambda a, b: b.t() @ a.t(), query, corpus, sparse_result=True)
+    assert (sd.wrap(query) @ corpus).layout == query.layout
+
+
+@every_float
+@pytest.mark.parametrize("shape", [(8,), (30, 8), (30, 1)], ids=str)
+def test_a_product_plus_a_term(dtype, shape):
+    a = sd.wrap(sparse(30, 40, kind="csr", dtype=dtype))
+    term, x = torch.randn(shape).to(dtype), torch.randn(40, 8).to(dtype)
+    agree(lambda term, x: torch.addmm(term, a, x), term, x, oracle=lambda term, x: term + dense64(a) @ x)
