@@ -109,7 +109,7 @@ CASES = {
     "pattern_kernels": {"large_matrices_against_scipy": 1},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
     "products": {"spelling": 40, "dtypes": 7},
-    "pyg": {"layers": 3, "through_inductor_with_pygs_own_graph_breaks": 0},
+    "pyg": {"layers": 3, "through_inductor_without_fullgraph": 0},
     "random_programs": {"against_eager": 2},
     "recompiles": {
         "changing_shapes": 1,
@@ -118,6 +118,13 @@ CASES = {
     },
     "round_compared": {"a_winner_is_found_in_half_precision": 1},
     "sampled_products": {"compiled": 0},
+    "sizes": {
+        "a_pooled_model_is_one_graph_and_settles": 1,
+        "a_pooled_model_through_inductor": 0,
+        "layers_that_cannot_be_captured_break_instead": 0,
+    },
+    "small_product": {"only_narrow_products_beside_our_kernels_take_it": 0},
+    "store_masks_as_bytes": {"a_saved_mask_and_a_returned_one": 0},
     "sparse_attention": {
         "scatter_softmax_and_its_near_misses": 3,
         "a_masked_product_is_never_formed": 2,

@@ -22,7 +22,7 @@ from torch.utils import _python_dispatch
 
 from sparse_dispatch import _backend
 from sparse_dispatch._backend import inductor
-from sparse_dispatch._backend.dynamo import graphs
+from sparse_dispatch._backend.dynamo import graphs, sizes
 from sparse_dispatch._patches.manifest import EXPLAIN
 from sparse_dispatch._patches.patching import calling, patch
 from sparse_dispatch.lowering import passes
@@ -151,7 +151,8 @@ def compiled(
     def see_break(log_break: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         error = next((x for x in (*args, *kwargs.values()) if isinstance(x, Exception)), None)
         stack = getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
-        observer.see_break(str(getattr(error, "msg", None) or kwargs.get("reason", error)), stack)
+        if not sizes.gives_up_at_a_break():  # the next trace tells where it breaks
+            observer.see_break(str(getattr(error, "msg", None) or kwargs.get("reason", error)), stack)
         log_break(self, *args, **kwargs)
 
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters

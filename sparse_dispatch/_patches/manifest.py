@@ -146,9 +146,17 @@ DYNAMO = Feature(
         f"{_BUILDER}:get_fake_value(node, tx)",
         f"{_BUILDER}:construct_tensor_variable(target_cls, tx, proxy, example_value, subclass_type, options)",
         "torch._dynamo.output_graph:OutputGraph.call_user_compiler(self, gm)",
+        "torch._dynamo.convert_frame:trace_frame(code, globals, locals, builtins, closure, compiler_fn)",
     ),
     reads=(f"{_BUILDER}:VariableBuilder.wrap_symint(self, value, dynamism)",),
     adds=("torch._dynamo.variables.tensor:TensorVariable",),
+)
+INDUCTOR = Feature(
+    "direct calls from Inductor's code",
+    "the first compile",
+    "Compiled calls on small batches are slower.",
+    (),
+    adds=("torch._inductor.select_algorithm:extern_kernels",),
 )
 EXPLAIN = Feature(
     "graph breaks in explain",

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.variables.tensor import TensorVariable
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
-from sparse_dispatch._backend.dynamo import graphs, inputs, variables
+from sparse_dispatch._backend.dynamo import graphs, inputs, sizes, variables
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
@@ -35,12 +35,12 @@ def _under_ddp(compiler: Any) -> Any:
     return getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None)
 
 
-def _is_ours(output: Any, backend: object) -> bool:
-    return any(compiler is backend for compiler in _compilers(output.compiler_fn))
+def _is_ours(outermost: Any, backend: object) -> bool:
+    return any(compiler is backend for compiler in _compilers(outermost))
 
 
 def _compiles_with(tx: Any, backend: object) -> bool:
-    return _is_ours(tx.output, backend)
+    return _is_ours(tx.output.compiler_fn, backend)
 
 
 def _is_sparse_lookup(node: Any) -> bool:
@@ -80,7 +80,9 @@ def _edits(backend: object) -> Iterator[Edit]:
         if _is_sparse_lookup(node) and _compiles_with(tx, backend):
             variables.retarget(node, LOOKUPS[node.target])
         run = functools.partial(original, node, tx, *args, **kwargs)
-        return variables.run_sparse_node(node, tx, run) if graphs.is_sparse_work(node) else run()
+        return (variables.run_sparse_node if graphs.is_sparse_work(node) else sizes.run_dense_node)(
+            node, tx, run
+        )
 
     def construct(original: Any, target_cls: Any, tx: Any, proxy: Any, example_value: Any, *rest: Any) -> Any:
         if isinstance(example_value, SparseTensor):
@@ -89,15 +91,19 @@ def _edits(backend: object) -> Iterator[Edit]:
         return original(dense_cls, tx, proxy, example_value, *rest)
 
     def compile_graph(original: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(output, backend):
+        if not _is_ours(output.compiler_fn, backend):
             return original(output, graph, *args, **kwargs)
         outermost = output.compiler_fn
         if not _can_be_cut(graph):
             output.compiler_fn = next(filter(None, map(_under_ddp, _compilers(outermost))), outermost)
         try:
-            return counted(original(output, graph, *args, **kwargs))
+            with sizes.compiling(output, graph):
+                return counted(original(output, graph, *args, **kwargs))
         finally:
             output.compiler_fn = outermost
+
+    def trace_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return sizes.trace_frame(original, lambda compiler: _is_ours(compiler, backend), *args, **kwargs)
 
     def sparsifying(name: str) -> Callable[..., Any]:
         def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +120,7 @@ def _edits(backend: object) -> Iterator[Edit]:
         get_fake_value=get_fake_value,
         construct_tensor_variable=construct,
         call_user_compiler=compile_graph,
+        trace_frame=trace_frame,
     )
     for name in SPARSIFYING_METHODS:
         if table := getattr(TensorVariable, "tp_methods", None):  # from torch 2.14

@@ -59,5 +59,5 @@ def test_layers(lowered, name, form):
         assert lowered.programs and not lowered.wide_tensors(EDGES)
 
 
-def test_through_inductor_with_pygs_own_graph_breaks(fresh_compiler):
+def test_through_inductor_without_fullgraph(fresh_compiler):
     check(LAYERS["GATConv"](), edges_in("edge_index"), fullgraph=False)
