@@ -1,7 +1,7 @@
 """The private torch APIs that eager code and the passes use."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -55,10 +55,16 @@ class Function(torch.autograd.Function):
         return super(torch.autograd.Function, cls).apply(*alive)  # type: ignore[misc]
 
 
-def guard_for(*tensors: Tensor) -> Callable[..., bool]:
-    """One quick check that tensors are like these in all but contents, under the same dispatch modes."""
+def guard_for(*tensors: Tensor, any_length: Iterable[int] = ()) -> Callable[..., bool]:
+    """One quick check that tensors are like these in all but contents, under the same dispatch modes.
+
+    Those at the positions in `any_length` may also differ in their first size.
+    """
     with without_torch_function():
-        sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+        sizes: list[list[int | None]] = [list(x.shape) for x in tensors]
+        strides = [list(x.stride()) for x in tensors]
+    for position in any_length:
+        sizes[position][0] = None
     guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     return guards.check  # type: ignore[no-any-return]
 

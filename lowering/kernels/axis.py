@@ -11,6 +11,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.dtypes import INDICES, index_dtype
 from sparse_dispatch.lowering.kernels.indices import (
     expand_offsets,
+    group_few_ids,
     offsets_of,
     same_indices,
     sort_keys,
@@ -73,6 +74,9 @@ class Axis:
             return Grouping(self._arange(self.nnz + 1), None)
         if self.compressed:
             return Grouping(self.stored, None)
+        if found := group_few_ids(self.stored, self.size):
+            vars(self).update(in_order=found[1] is None, longest_group=found[2])
+            return Grouping(*found[:2])
         is_sorted = not runs_triton(self.device) and self.in_order  # asking a GPU would make the host wait
         ids, order = (self.stored, None) if is_sorted else sort_keys(self.stored, self.size)
         return Grouping(offsets_of(ids, self.size, index_dtype(self.nnz)), order)

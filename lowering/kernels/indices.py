@@ -12,6 +12,7 @@ from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_t
 from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 DIGIT_BITS = 11
+_MOST_COUNTED = 1 << 16  # ids and groups; beyond the cache, the radix sort wins
 
 
 @functools.cache
@@ -94,6 +95,22 @@ def sort_keys(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     pointers = [t.data_ptr() for t in (keys, ordered, order, scratch, cursors)]
     kernel(*pointers, count, key_bits, position_bits, threads)
     return ordered, order
+
+
+@functools.cache
+def _group_kernel() -> Kernel | None:
+    return build("group_ids", "", fields=5, returns=True)
+
+
+def group_few_ids(ids: Tensor, size: int) -> tuple[Tensor, Tensor | None, int] | None:
+    """Of checked, contiguous ids: offsets, order and the longest group. None if this is no short list."""
+    count = ids.numel()
+    serves = count + size <= _MOST_COUNTED and ids.dtype == torch.int32 and runs_cpp(ids)
+    if not serves or (kernel := _group_kernel()) is None:
+        return None
+    offsets, order = empty_on_cpu((size + 1,), (1,), torch.int32), empty_on_cpu((count,), (1,), torch.int32)
+    longest, in_order = divmod(kernel(ids.data_ptr(), offsets.data_ptr(), order.data_ptr(), count, size), 2)
+    return offsets, None if in_order else order, longest
 
 
 def offsets_of(sorted_ids: Tensor, size: int, dtype: torch.dtype) -> Tensor:

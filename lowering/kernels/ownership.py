@@ -19,7 +19,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.index_checks import checked_axis
-from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.torch_internals import (
     operators_are_watched,
     outside_every_mode,
@@ -106,7 +106,10 @@ def axis_of(
 
     On a GPU, bad indices fail a device-side assertion, unless the host is to `wait` and raise.
     """
-    device, axes = indices.device, indices.__dict__.get(_AXES)
+    axes = indices.__dict__.get(_AXES)
+    if axes and runs_cpp(indices) and (axis := axes.get((size, nnz, compressed, None))):  # it has no streams
+        return axis  # type: ignore[no-any-return]
+    device = indices.device
     if axes is not None and (axis := axes.get(kind := _kind(size, nnz, compressed, device))):
         # What a capture derives is written only by a replay.
         is_shared = axis.shares_derived and not streams.is_capturing(device)

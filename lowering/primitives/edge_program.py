@@ -5,8 +5,8 @@ It has no derivative. The compiler emits it after differentiation, and `attentio
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +26,12 @@ from sparse_dispatch.lowering.ir.edge_program import (
     parse,
 )
 from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.cpu.edge_program import Launch
 from sparse_dispatch.lowering.kernels.ownership import axis_of
-from sparse_dispatch.lowering.kernels.select import kernels_on
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.primitives.matrix import Entries, broadcast_operand, with_epilogue
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu, guard_for
 
 # What an index tensor holds. Of ids that wrap, the negative ones count from the end.
 IDS, WRAPPING_IDS, OFFSETS = "ids", "wrapping", "offsets"
@@ -70,6 +72,47 @@ def _check(program: EdgeProgram, axes: Sequence[Axis], nnz: int, operands: Seque
             raise OperandError(f"edge_program: {name} needs {rows[place]} rows, but has shape {shape}")
 
 
+class _Prepared(NamedTuple):
+    """For later calls that differ in their numbers of rows and entries; see Note [Prepared calls]."""
+
+    fits: Callable[..., bool]
+    lengths: list[tuple[int, int]]  # a tensor's position, and that of its length in (*sizes, nnz)
+    outputs: list[tuple[int, torch.dtype]]
+    launch: Launch
+
+    def run(self, axes: list[Axis], sizes: Any, operands: Any, extras: Any) -> list[Tensor] | None:
+        tensors, rows = (*operands, *extras), sizes[-1 if self.launch.is_map else 0]
+        if not rows or not self.fits(*tensors):
+            return None
+        for tensor, size in self.lengths:
+            if tensors[tensor].shape[0] != sizes[size]:
+                return None
+        outputs = [empty_on_cpu((rows, columns), (columns, 1), dtype) for columns, dtype in self.outputs]
+        return outputs if self.launch(axes, rows, operands, extras, outputs) else None
+
+
+_MOST_PREPARED = 8  # for one program, which layers of different widths share
+_prepared: dict[Hashable, tuple[_Prepared, ...]] = {}
+
+
+def _prepare(
+    launch: Launch, given: Sequence[Tensor], read: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> _Prepared | None:
+    """`read` is what the kernel got of the `given` operands and epilogue operands."""
+    if any(x.data_ptr() != y.data_ptr() or not x.numel() for x, y in zip(given, read, strict=True)):
+        return None
+    places = {(operand, place) for operand, place, _ in launch.program.reads.values() if place != WHOLE}
+    lengths = [(operand, -1 if place == ENTRY else AXES.index(place)) for operand, place in places]
+    extras = range(len(launch.operands), len(given))
+    lengths += [
+        (n, -1 if launch.is_map else 0) for n in extras if given[n].shape[:-1] == outputs[0].shape[:1]
+    ]
+    if any(len(given[n]) == 1 for n, _ in lengths) or len(outputs[0]) == 1:  # its stride could be anything
+        return None
+    fits = guard_for(*given, any_length=[n for n, _ in lengths])
+    return _Prepared(fits, lengths, [(x.size(1), x.dtype) for x in outputs], launch)
+
+
 def _implementation(
     text: str,
     indices: Sequence[Tensor],
@@ -83,13 +126,18 @@ def _implementation(
     epilogue_operands: Sequence[Tensor],
     dtypes: Sequence[str],
 ) -> list[Tensor]:
-    program, like = parse(text), [*indices, *operands][0]
     axes = [
         axis_of(
             ids if ids.dim() == 1 else ids.flatten(), size, nnz, form == OFFSETS, "node", form == WRAPPING_IDS
         )
         for ids, form, size in zip(indices, forms, sizes, strict=True)
     ]
+    key = text, epilogue, heads, acc, len(axes), len(operands), len(epilogue_operands), *dtypes
+    if all(map(runs_cpp, indices or operands)):
+        for prepared in _prepared.get(key, ()):
+            if outputs := prepared.run(axes, (*sizes, nnz), operands, epilogue_operands):
+                return outputs
+    program, like, given = parse(text), [*indices, *operands][0], [*operands, *epilogue_operands]
     # A number may come as a tensor on the CPU.
     operands = [x.contiguous() if x.dim() else x.to(like.device) for x in operands]
     _check(program, axes, nnz, operands)
@@ -97,9 +145,11 @@ def _implementation(
     outputs = _new_outputs(program, _result_shapes(program, widths), like, rows, heads, dtypes)
     if outputs[-1].numel():
         extras = [broadcast_operand(x, outputs[-1].shape, like.device) for x in epilogue_operands]
-        kernels_on(like.device).edge_program(
+        launch = kernels_on(like.device).edge_program(
             program, axes, heads, operands, widths, acc, epilogues.parse(epilogue), extras, outputs
         )
+        if isinstance(launch, Launch) and (new := _prepare(launch, given, [*operands, *extras], outputs)):
+            _prepared[key] = (new, *_prepared.get(key, ()))[:_MOST_PREPARED]
     return outputs
 
 

@@ -16,6 +16,8 @@ from sparse_dispatch.lowering.kernels.cpu.edge_values import Signature, Values, 
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand
 from sparse_dispatch.lowering.kernels.reference import edge_program as reference
 
+_MOST_LANES = 16
+
 
 @functools.cache
 def _kernel(
@@ -33,6 +35,75 @@ def _kernel(
     return kernel, source.state_bytes * -(-values.width // (values.lanes * values.vectors))
 
 
+class Launch:
+    """For tensors with the dtypes, widths and strides of these; see Note [Prepared calls]."""
+
+    def __init__(
+        self,
+        program: EdgeProgram,
+        heads: int,
+        operands: Sequence[Tensor],
+        widths: tuple[int, ...],
+        acc: torch.dtype,
+        epilogue: Epilogue,
+        extras: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        self.program = program.without_heads if heads == 1 else program
+        self.heads, self.widths, self.acc, self.epilogue = heads, widths, acc, epilogue
+        self.is_map, self.widest = program.is_map, max(widths, default=1)
+        self.reads_entries = any(read.place == ENTRY for read in program.reads.values())
+        self.operands, self.outputs = (tuple(x.dtype for x in part) for part in (operands, outputs))
+        self.extras = tuple(Operand(x.dtype, x.stride(1) == 1) for x in extras)
+        self.strides = [x.stride(0) for x in extras]
+        self._kernels: dict[tuple[object, ...], tuple[Kernel | None, int]] = {}
+
+    def _find(self, nnz: int, arrays: Sequence[Tensor | None]) -> tuple[Kernel | None, int]:
+        offset, order, *indices = map(dtype_of, arrays)
+        if self.is_map and self.heads == 1:
+            group = entries_for(nnz, self.acc)
+        else:
+            group = group_for(self.heads, self.widest, self.acc)
+        signature = Signature(
+            self.program, self.widths, self.operands, tuple(indices), order, self.acc, group
+        )
+        kernel, size = _kernel(signature, offset or torch.int64, self.epilogue, self.extras, self.outputs)
+        return kernel, self.heads // group * size
+
+    def __call__(
+        self,
+        axes: Sequence[Axis],
+        rows: int,
+        operands: Sequence[Tensor],
+        extras: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+    ) -> bool:
+        """False if there is no kernel."""
+        arrays: list[Tensor | None]
+        if self.is_map:
+            nnz, arrays = rows, [None, None, *[axis.ids for axis in axes]]
+        else:
+            row = axes[0]
+            nnz, (offsets, order) = row.nnz, row.grouping
+            arrays = [offsets, order if self.reads_entries else None, None, *map(row.grouped_ids, axes[1:])]
+        key = min(nnz, _MOST_LANES), *[None if x is None else x.dtype for x in arrays]
+        kernel, partial_bytes = self._kernels.get(key) or self._kernels.setdefault(
+            key, self._find(nnz, arrays)
+        )
+        if kernel is None:
+            return False
+        partials = None
+        if not self.is_map and nnz >= BLOCK and row.longest_group >= BLOCK:
+            partials = offsets.new_empty(nnz // BLOCK * partial_bytes, dtype=torch.uint8)
+        first, *fields = [0 if x is None else x.data_ptr() for x in (*arrays, *operands, *outputs)]
+        before_epilogue = len(arrays) + len(operands) + len(self.program.results) - 2
+        for x, stride in zip(reversed(extras), reversed(self.strides), strict=True):
+            fields[before_epilogue:before_epilogue] = x.data_ptr(), stride
+        sizes = rows, self.heads * self.widest, torch.get_num_threads(), nnz, self.heads
+        kernel(first, address_of(partials), *sizes, *fields)
+        return True
+
+
 def edge_program(
     program: EdgeProgram,
     axes: Sequence[Axis],
@@ -43,36 +114,10 @@ def edge_program(
     epilogue: Epilogue,
     extras: Sequence[Tensor],
     outputs: Sequence[Tensor],
-) -> None:
-    program = program.without_heads if heads == 1 else program
-    offsets, order, partials = None, None, None
-    indices: list[Tensor | None]
-    if program.is_map:
-        nnz, indices = len(outputs[0]), [axis.ids for axis in axes]
-    else:
-        row = axes[0]
-        nnz, (offsets, order) = row.nnz, row.grouping
-        indices = [None, *map(row.grouped_ids, axes[1:])]
-        order = order if any(read.place == ENTRY for read in program.reads.values()) else None
-    widest = max(widths, default=1)
-    group = entries_for(nnz, acc) if program.is_map and heads == 1 else group_for(heads, widest, acc)
-    dtypes = tuple(x.dtype for x in operands), tuple(map(dtype_of, indices)), dtype_of(order)
-    kernel, partial_bytes = _kernel(
-        Signature(program, widths, *dtypes, acc, group),
-        dtype_of(offsets) or torch.int64,
-        epilogue,
-        tuple(Operand(x.dtype, x.stride(1) == 1) for x in extras),
-        tuple(x.dtype for x in outputs),
-    )
-    if kernel is None:
-        return reference.edge_program(program, axes, heads, operands, widths, acc, epilogue, extras, outputs)
-    if offsets is not None and axes[0].longest_group >= BLOCK:
-        partials = offsets.new_empty(nnz // BLOCK * heads // group * partial_bytes, dtype=torch.uint8)
-    last = len(program.results) - 1
-    kernel(
-        *map(address_of, (offsets, partials)),
-        *(len(outputs[0]), heads * widest, torch.get_num_threads(), nnz, heads),
-        *map(address_of, (order, *indices, *operands, *outputs[:last])),
-        *[field for x in extras for field in (x.data_ptr(), x.stride(0))],
-        *map(address_of, outputs[last:]),
-    )
+) -> Launch | None:
+    """Returns what would run it again."""
+    launch = Launch(program, heads, operands, widths, acc, epilogue, extras, outputs)
+    if launch(axes, len(outputs[0]), operands, extras, outputs):
+        return launch
+    reference.edge_program(launch.program, axes, heads, operands, widths, acc, epilogue, extras, outputs)
+    return None

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.ir.edge_program import AXES
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.passes.edges import forms, results
 from sparse_dispatch.lowering.passes.edges.expressions import (
     Kernel,
@@ -47,6 +48,9 @@ class _Plan:
             self._add([result])
         self._maps = self._candidate_maps()
         self._add_followers(reductions)
+        if self.kernels:  # a graph that passes no messages keeps Inductor's own code
+            for result in filter(self._spares_atomics, reductions):
+                self._add([result])
         self.live = self._add_live_maps()
 
     def _add(self, kernel: Kernel) -> None:
@@ -104,6 +108,20 @@ class _Plan:
             choice = choices.regrouping(columns, result.acc.itemsize)
         choices.tell(choice, result.node.meta.get("stack_trace"))
         return choice.chosen == choices.REGROUP
+
+    def _spares_atomics(self, result: Result) -> bool:
+        """A sum of stored rows, as in pooling or an embedding's gradient. A CPU scatters number by number."""
+        columns, node = math.prod(result.layout), result.node
+        return (
+            node not in self.kernels
+            and node.target not in results.PRIMITIVES
+            and runs_cpp(value_of(node))
+            and result.kind == "sum"
+            and not indices_of(result.term)
+            and is_wide(result.term)
+            and isinstance(columns, int)
+            and choices.regrouping(columns, result.acc.itemsize).chosen == choices.REGROUP
+        )
 
     def _candidate_maps(self) -> dict[Node, Result]:
         exps = self.graph.find_nodes(op="call_function", target=aten.exp.default) if self._powers else []

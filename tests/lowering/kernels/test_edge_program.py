@@ -10,6 +10,7 @@ from sparse_dispatch.lowering.ir import epilogue
 from sparse_dispatch.lowering.ir.edge_program import parse
 from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.kernels.select import REFERENCE, Kernels
+from sparse_dispatch.lowering.primitives import edge_program as primitive
 from sparse_dispatch.lowering.primitives.edge_program import IDS, run_program, widths_of
 from support import close, every_float, message_of
 
@@ -156,3 +157,24 @@ def test_a_value_has_the_same_bits_in_vectors_of_any_width(dtype):
     x, axes = torch.randn(500, 16, dtype=dtype), [(torch.arange(500), IDS, 500)]
     wide, narrow = (run_program(f"{steps}; return max(t5, 0.0)", axes, 500, h, [x], [dtype]) for h in (1, 8))
     assert torch.equal(*wide, *narrow)
+
+
+def test_a_prepared_call_follows_sizes_strides_and_order(monkeypatch):
+    def call(rows, nnz, width=16, in_order=False, strided=False, missing=0):
+        row, col = torch.randint(rows, (2, nnz))
+        row = row.sort().values if in_order else row
+        x, w, scale = torch.randn(rows - missing, width), torch.randn(nnz), torch.randn(rows, 1)
+        x = x.T.contiguous().T if strided else x
+        text, then = "t0 = mul(x0[j], x1[e]); return sum(t0)", "t0 = mul(acc, x0); return t0"
+        arguments = [row, col], [IDS, IDS], [rows, rows], nnz, 1, [x, w], torch.float32
+        [y] = primitive.OPERATOR(text, *arguments, then, [scale], ["float32"])
+        terms = x.double()[col] * w[:, None]
+        close(y, torch.zeros(rows, width).double().index_add(0, row, terms) * scale)
+
+    for options in ({"rows": 1}, {"rows": 5, "width": 3}, {"rows": 5, "strided": True}, {"rows": 5}):
+        call(nnz=20, **options)
+    with pytest.raises(Exception, match="needs 8 rows"):
+        call(8, 20, missing=1)
+    call(7, 20, strided=True)
+    monkeypatch.delattr(primitive, "_check")  # so only a prepared call can run
+    call(40, 300), call(1, 3), call(6, 0), call(9, 50, in_order=True), call(9, 50, width=3)

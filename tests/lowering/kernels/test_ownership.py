@@ -13,8 +13,8 @@ from support import agree, sparse
 
 @pytest.mark.parametrize("rebuild", [lambda t: t, torch.clone], ids=["same tensor", "equal tensor"])
 def test_the_transposition_is_made_once(monkeypatch, rebuild):
-    sorts, sort_keys = [], axis.sort_keys
-    monkeypatch.setattr(axis, "sort_keys", lambda *args: sorts.append(1) or sort_keys(*args))
+    sorts, group = [], axis.group_few_ids
+    monkeypatch.setattr(axis, "group_few_ids", lambda *args: sorts.append(1) or group(*args))
     native = sparse(21, 23, kind="csr")
     for _ in range(3):
         (sd.wrap(rebuild(native)) @ torch.ones(23, requires_grad=True)).sum().backward()

@@ -6,6 +6,7 @@ import torch
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.ir.updates import Terms
+from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu import sparse_product as cpu
 from sparse_dispatch.lowering.kernels.cpu.group_entries import group_entries
 from sparse_dispatch.lowering.kernels.cpu.sum_terms import sum_terms
@@ -156,3 +157,15 @@ def test_sum_terms(dtype, width, is_weighted, threads):
     close(sums, torch.zeros(900, width).double().index_add(0, ids, terms)[ids.unique()] / 3, dtype)
     for bad in (Terms(ids + 900, sources, weights, x), Terms(ids, sources - 1, weights, x)):
         assert sum_terms(bad, 900, dtype, 1) is None
+
+
+@pytest.mark.parametrize(("size", "count"), [(0, 0), (4, 0), (1, 5), (700, 1500), (9, 40_000), (9, 70_000)])
+@pytest.mark.parametrize("in_order", [False, True])
+def test_groupings_of_short_and_long_lists(size, count, in_order):
+    ids = skewed(size, count).sort().values if in_order else skewed(size, count)
+    axis, lengths = Axis(ids.int(), size, count, ids.device), ids.bincount(minlength=size)
+    offsets, order = axis.grouping
+    assert offsets.tolist() == [0, *lengths.cumsum(0).tolist()]
+    assert axis.longest_group == max(lengths.tolist(), default=0)
+    assert axis.in_order == (order is None) == torch.equal(ids, ids.sort().values)
+    assert order is None or torch.equal(order.long(), ids.argsort(stable=True))

@@ -186,8 +186,8 @@ def test_ids_out_of_range_raise_and_negative_ones_act_as_in_eager_mode(lowered, 
 
 
 def test_layers_and_steps_share_the_grouping_until_the_edges_change(lowered, monkeypatch):
-    sorts, sort_keys = [], axis.sort_keys
-    monkeypatch.setattr(axis, "sort_keys", lambda *args: sorts.append(1) or sort_keys(*args))
+    sorts, group = [], axis.group_few_ids
+    monkeypatch.setattr(axis, "group_few_ids", lambda *args: sorts.append(1) or group(*args))
     edges = torch.randint(NODES, (2, 57))
 
     def layers(x):
@@ -221,3 +221,16 @@ def test_a_long_chain_is_cut(lowered):
         return scatter(messages)
 
     check(function, (NODES, 8))
+
+
+@pytest.mark.parametrize("passes_messages", [False, True])
+def test_pooling_and_an_embeddings_gradient_follow_message_passing(lowered, passes_messages):
+    kinds, graphs = torch.arange(NODES) % 4, torch.arange(NODES) // 3
+
+    def function(table):
+        x = F.embedding(kinds, table, padding_idx=2)
+        x = scatter(x[SRC]) if passes_messages else x.cumsum(0)
+        return x.new_zeros(3, 8).index_add(0, graphs, x.relu())
+
+    check(function, (4, 8))
+    assert len(lowered.programs) == 4 * passes_messages
