@@ -271,4 +271,4 @@ def test_the_key_of_compiled_graphs_covers_every_source(monkeypatch):
         for name, setting in inductor.configured(None, None).config.items()
         if name.endswith(("_pass", "_fn"))
     ]
-    assert [digest in ours.uuid() for ours in passes] == [True] * 3
+    assert [digest in ours.uuid() for ours in passes] == [True] * 4

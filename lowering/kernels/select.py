@@ -55,6 +55,10 @@ def runs_cpp(x: torch.Tensor) -> bool:
     return x.is_cpu and _PACKAGES["cpu"] == "cpu"
 
 
+def runs_cpp_on(device: torch.device) -> bool:
+    return device.type == "cpu" == _PACKAGES["cpu"]
+
+
 @contextlib.contextmanager
 def on_cpu_use(package: str) -> Iterator[None]:
     """For checks. With "triton", CPU tensors take the whole of the GPU's path, in every thread."""

@@ -58,6 +58,14 @@ def quickest(operator: Callable[..., Any], *tensors: Tensor | None) -> Callable[
     return _implementations[operator] if can_skip_operators(*tensors) else operator
 
 
+def for_generated_code(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Its tensors are plain and need no autograd, so only a profiler or a mode needs the dispatcher."""
+    implementation = _implementations[operator]
+    return lambda *arguments: (operator if torch_internals.operators_are_watched() else implementation)(
+        *arguments
+    )
+
+
 def backward_of(*functions: Any) -> Callable[[Callable[..., Any]], None]:
     """Sets the backward of autograd Functions that are defined by each other, from another module."""
 

@@ -1,14 +1,14 @@
 """Inductor, set up through its private APIs for graphs with sparse work."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import config, lowering
+from torch._inductor import config, custom_graph_pass, ir, select_algorithm
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
@@ -21,9 +21,14 @@ from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
+from sparse_dispatch._patches.manifest import INDUCTOR
+from sparse_dispatch._patches.patching import Edit, patch
+from sparse_dispatch.lowering.kernels.cpu import small_product
+from sparse_dispatch.lowering.kernels.select import runs_cpp_on
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import unmark_sizes
-from sparse_dispatch.lowering.primitives import prepare
+from sparse_dispatch.lowering.primitives import edge_program, prepare
+from sparse_dispatch.lowering.primitives.library import for_generated_code
 from sparse_dispatch.lowering.sources import CSRC, LOWERING, digest_of
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
 
@@ -46,14 +51,6 @@ def package_digest() -> str:
     """Covers all sources: a compiled graph cached under an older rule or pass would give wrong numbers."""
     # rglob does not follow the two symlinks of a checkout, and an editable install maps around them.
     return digest_of(Path(__file__).parent.parent, LOWERING, CSRC)
-
-
-@lowering.register_lowering(prepare.OPERATOR, type_promotion_kind=None)
-def _never_reused(*arguments: Any) -> Any:
-    """Inductor would write later results into this one's memory, which may be kept between calls."""
-    result = lowering.fallback_handler(prepare.OPERATOR, add_to_fallback_set=False)(*arguments)
-    V.graph.never_reuse_buffers.add(result.get_name())
-    return result
 
 
 class _Passes(CustomGraphPass):
@@ -92,6 +89,68 @@ class _Partitioner(CustomPartitionerFn):
         return None if theirs is None else (package_digest(), theirs)
 
 
+# The dispatcher takes longer over the arguments of these than their kernels over a small batch.
+_DIRECT_CALLS = {edge_program.OPERATOR: "edge_program", prepare.OPERATOR: "prepare"}
+_SMALL_PRODUCTS = {"extern_kernels.mm": "mm", "extern_kernels.addmm": "addmm"}
+
+
+def _extern_kernels() -> Iterator[Edit]:
+    functions = {name: for_generated_code(operator) for operator, name in _DIRECT_CALLS.items()}
+    for name, function in (functions | {"mm": small_product.mm, "addmm": small_product.addmm}).items():
+        yield select_algorithm.extern_kernels, f"sparse_dispatch_{name}", function
+
+
+_can_call_directly = patch(INDUCTOR, _extern_kernels)
+
+
+def _is_narrow_product(call: Any) -> bool:
+    if call.python_kernel_name not in _SMALL_PRODUCTS or len(call.get_size()) != 2:
+        return False
+    columns = call.get_size()[1]
+    return (
+        columns in small_product.COLUMNS
+        and list(call.get_stride()) == [columns, 1]
+        and all(x.get_dtype() == torch.float32 for x in (call, *call.inputs))
+        and all((*bias.get_size(), *bias.get_stride()) == (columns, 1) for bias in call.inputs[:-2])
+    )
+
+
+def _shorten(call: Any) -> None:
+    if (device := call.get_device()) and runs_cpp_on(device):
+        name = _SMALL_PRODUCTS[call.python_kernel_name] if _is_narrow_product(call) else None
+        if name := _DIRECT_CALLS.get(call.op_overload, name):
+            call.python_kernel_name = f"extern_kernels.sparse_dispatch_{name}"
+
+
+def _never_reuse_prepared(calls: Sequence[Any]) -> None:
+    """Inductor would write later results into their memory, which may be kept between calls."""
+    for call in calls:
+        sources = [call, *call.inputs] if isinstance(call, ir.MultiOutput) else [call]
+        if any(getattr(x, "op_overload", None) is prepare.OPERATOR for x in sources):
+            V.graph.never_reuse_buffers.add(call.get_name())
+
+
+class _OnCalls(getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)):  # type: ignore[misc]
+    """The user's own pass over the scheduled nodes, then ours, if the graph calls our kernels."""
+
+    def __init__(self, users: Any) -> None:
+        self.users = users
+
+    def __call__(self, nodes: Any) -> Any:
+        nodes = self.users(nodes) if self.users else nodes
+        calls = [x.node for x in nodes if x.is_extern()]
+        if any(getattr(call.op_overload, "namespace", None) == "sparse_dispatch" for call in calls):
+            _never_reuse_prepared(calls)
+            if _can_call_directly and not (V.graph.cpp_wrapper or V.graph.fx_wrapper):
+                for call in calls:
+                    _shorten(call)
+        return nodes
+
+    def uuid(self) -> Any:
+        theirs = self.users.uuid() if hasattr(self.users, "uuid") else None if self.users else ""
+        return None if theirs is None else (package_digest(), theirs)
+
+
 def _on_joint_graph(graph: Graph) -> None:
     run_joint_passes(graph)
     # Folding asks if a constant is contiguous, and fails where that depends on the data.
@@ -112,6 +171,7 @@ def configured(mode: str | None, options: Any) -> Any:
         "joint_graph_constant_folding": setting("joint_graph_constant_folding"),  # so that it is restored
         "custom_partitioner_fn": _Partitioner(setting("custom_partitioner_fn")),
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),
+        "_pre_fusion_custom_pass": _OnCalls(setting("_pre_fusion_custom_pass")),
         "unsafe_marked_cacheable_functions": setting("unsafe_marked_cacheable_functions") | cacheable,
     }
     return inductor

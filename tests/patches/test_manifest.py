@@ -110,6 +110,8 @@ def members():
             return [x.__code__, *cells, *contents(inner)]
         if issubclass(type(x), dict):
             return [*dict.keys(x), *dict.values(x)]
+        if type(x).__name__ == "KernelNamespace":  # Inductor's table of the functions that its code calls
+            return list(vars(x).values())
         return list(x) if issubclass(type(x), list | set) else []
 
     return {
