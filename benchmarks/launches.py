@@ -13,6 +13,7 @@ import timeit
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -130,13 +131,16 @@ def gat() -> tuple[Step, Budget]:
     return forward_and_backward(layer, *inputs), Budget(30, sorts=2)
 
 
-@row("sd.optim.Adam, 100 dense parameters")
-def adam() -> tuple[Step, Budget]:
+def optimizer_step(name: str) -> tuple[Step, Budget]:
     parameters = [torch.randn(WIDTH, WIDTH, requires_grad=True) for _ in range(100)]
     for parameter in parameters:
         parameter.grad = torch.randn(WIDTH, WIDTH)
-    stock = work_of(torch.optim.Adam(parameters, foreach=True).step)
-    return sd.optim.Adam(parameters).step, Budget(len(stock.launches))
+    stock = work_of(getattr(torch.optim, name.removeprefix("Rowwise"))(parameters, foreach=True).step)
+    return getattr(sd.optim, name)(parameters).step, Budget(len(stock.launches))
+
+
+for _name in ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW"):
+    row(f"sd.optim.{_name}, 100 dense parameters")(partial(optimizer_step, _name))
 
 
 def report(name: str, step: Step, budget: Budget) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
-from sparse_dispatch.lowering.ir.updates import Terms
+from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, index_dtype
+from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
 from sparse_dispatch.lowering.kernels.cpu.sum_terms import sum_terms as in_one_kernel
+from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
+from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.matrix import Entries, as_terms
@@ -39,3 +41,19 @@ def sum_terms(
         return distinct, segment_reduce(entries, weights, x, count, dtype)
     sums = segment_reduce(entries, weights, x, count, accumulation_dtype(x.dtype, dtype))
     return distinct, sums.div_(divisor).to(dtype)
+
+
+def padded_sums(terms: Terms, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """On a GPU, with no wait for the number of distinct ids: SKIPPED ones follow them, with sums of zero."""
+    (ids, sources, weights, x), count = terms, min(terms.nnz, size + 1)
+    assert ids is not None
+    if not count:
+        return ids.long(), x.new_empty((0, x.size(1)), dtype=dtype)
+    ids = asserted_ids(ids, size, index_dtype(size), "sum_terms: an id", "terms")
+    ordered, order = sort_keys(ids, size + 1)
+    offsets, order = find_runs(ordered)[0][: count + 1].long(), order.long()
+    distinct = torch.cat([ordered, ordered.new_full((1,), size)])[offsets[:-1]].long()
+    entries = Entries(offsets, order if sources is None else sources[order], "csr")
+    sums = segment_reduce(entries, None if weights is None else weights[order], x, count, dtype)
+    is_padding = distinct == size
+    return distinct.masked_fill_(is_padding, SKIPPED), sums.masked_fill_(is_padding.unsqueeze(1), 0)

@@ -37,7 +37,8 @@ def kind_of(update: Update) -> Hashable:
     ids, _, weights, x = update.terms
     tensors = [(t.dtype, t.dim()) for t in (x, *update.tables)]
     width = None if ids is None else x.size(1)
-    options = getattr(weights, "dtype", None), update.seed is None, update.skip is None
+    options: tuple[Any, ...] = getattr(weights, "dtype", None), update.seed is None, id(update.skip)
+    options += tuple(isinstance(scalar, torch.Tensor) for scalar in update.scalars)
     return x.device, width, _is_plain(update), *options, *tensors
 
 
@@ -67,7 +68,7 @@ def update_rows(rule: Rule, updates: Sequence[Update]) -> None:
 def prepare_update(rule: Rule, updates: Sequence[Update]) -> PreparedUpdate | None:
     """For dense updates of one kind and with no seed, which `update_rows` took. The call checks nothing."""
     kernels, acc = _kernels_and_accumulator(updates[0])
-    return None if kernels.package != "cpu" else kernels.prepare_update(rule, updates, acc)
+    return None if kernels is REFERENCE else kernels.prepare_update(rule, updates, acc)
 
 
 def _needed_steps(program: Epilogue, scalars: Sequence[Scalar]) -> dict[str, Step]:

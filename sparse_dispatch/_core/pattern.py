@@ -30,7 +30,7 @@ from sparse_dispatch.lowering.primitives.indices import (
 )
 from sparse_dispatch.lowering.primitives.library import needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.torch_internals import is_readable
+from sparse_dispatch.lowering.torch_internals import is_readable, version_of
 
 # The compiler passes a function, to learn whether its graph depends on the answer.
 Claim = bool | Callable[[], bool]
@@ -198,7 +198,13 @@ class Pattern:
             matrix = derived_from(axes, "matrix", lambda: torch.stack([axis.ids for axis in axes]).long())
             arrays = list(matrix.unbind())
         indices = tuple(map(owned_with, axes, arrays))
-        return Pattern(self.layout, self.shape, indices, self.is_coalesced, matrix, self.block, self.even)
+        copy = Pattern(self.layout, self.shape, indices, self.is_coalesced, matrix, self.block, self.even)
+        copy._known["origin"] = self._known.setdefault("identity", object()), *map(version_of, self.indices)
+        return copy
+
+    def has_origin_of(self, other: "Pattern") -> bool:
+        """Whether both are copies of one borrowed pattern, with no write between them that torch counted."""
+        return "origin" in self._known and self._known["origin"] == other._known.get("origin")
 
     def owned(self) -> "Pattern":
         """The entries as they are now, on indices that nothing will write to."""

@@ -5,6 +5,9 @@ Backward returns a COO SparseTensor whose Contents hold only the terms of the gr
 output's gradient. An optimizer sums them inside its update. Reading the pattern or the values sums them
 instead, once, into a coalesced tensor. Terms are never written to, so tensors may share them, and they must
 be private copies: callers and Inductor both reuse their buffers.
+
+On a GPU the number of distinct rows is a size that the host would wait for. So what a training step does to a
+gradient (adding, scaling, clamping, its norm) leaves it pending there, with its sums padded if it needs them.
 """
 
 import itertools
@@ -18,14 +21,19 @@ from torch import Tensor
 from sparse_dispatch._core.autograd import tracks_gradient
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.tensor import Contents, SparseTensor
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
 from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
-from sparse_dispatch.lowering.primitives.sum_terms import sum_terms
+from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.primitives.sum_terms import padded_sums, sum_terms
 from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper
 
 
 class PaddedTerms(Terms):
     """Some of the ids may be SKIPPED."""
+
+
+class SummedTerms(PaddedTerms):
+    """One for each distinct id, and then skipped ones that are zero. There are no sources or weights."""
 
 
 def selected(terms: Terms, kept: Tensor) -> Terms:
@@ -72,8 +80,26 @@ class Pending:
         nothing = Terms(x.new_empty(0, dtype=torch.int64), None, None, x.new_empty((0, x.size(1))))
         return Pending(self.rows, self.dtype, (nothing,))
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.dtype in FLOATS and runs_triton(self.parts[0].x.device)
+
+    def padded_sums(self) -> SummedTerms:
+        """On a GPU."""
+        if len(self.parts) == 1 and isinstance(self.parts[0], SummedTerms):
+            return self.parts[0]
+        with torch.inference_mode(False):
+            terms = concatenated(self.parts, padded=True)
+            ids, sums = padded_sums(terms, self.rows, accumulation_dtype(self.dtype))
+        return SummedTerms(ids, None, None, sums)
+
+    def holding(self, *parts: Terms) -> "Pending":
+        return Pending(self.rows, self.dtype, parts)
+
     def merged(self) -> "Pending":
         """One term for each distinct row. It stays in float32, so that many small steps still add up."""
+        if self.is_on_gpu:
+            return self.holding(self.padded_sums())
         pattern, values = summed(concatenated(self.parts), self.rows, accumulation_dtype(self.dtype))
         return Pending(self.rows, self.dtype, (Terms(pattern.indices[0], None, None, values),))
 
@@ -81,6 +107,18 @@ class Pending:
 def pending_of(x: object) -> Pending | None:
     pending = x._contents.pending if isinstance(x, SparseTensor) else None
     return pending if isinstance(pending, Pending) else None
+
+
+def pending_on_gpu(a: Any) -> Pending | None:
+    """Of a gradient that may be worked on as it is."""
+    pending = pending_of(a)
+    return pending if pending and pending.is_on_gpu and not tracks_gradient(a) else None
+
+
+def sums_of(a: Any) -> SummedTerms:
+    """Of a gradient that is pending on a GPU. It keeps them in place of its terms."""
+    pending = a._contents.pending = a._contents.pending.merged()
+    return pending.parts[0]  # type: ignore[no-any-return]
 
 
 def are_alike_and_pending(a: Any, b: Any) -> bool:

@@ -119,6 +119,8 @@ class SparseTensor(Tensor):
     @property
     def _sparse_dims(self) -> int:
         """Unlike `sparse_dim()`, it counts batch dimensions."""
+        if self._contents.is_table_gradient and self._contents.pending:
+            return 1
         return len(self._contents.pattern.shape)
 
     def _index_count(self) -> int:

@@ -124,8 +124,7 @@ def _scratch(like: Tensor, shape: Sequence[int], dtype: torch.dtype, ids: Tensor
 
 def _fused(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, repeats: int) -> tuple[Cost, float]:
     """A step after the first, when the state is there."""
-    state: Any = collections.defaultdict(lambda: g.table, momentum_buffer=g.table)
-    rule, names, scalars = optimizer._plan(g.parameter, group, 2.0, state)
+    (rule, names), scalars = optimizer._rule(g.parameter, group), optimizer._scalars(group, 2.0, False)
     scalars = [-1.0 if group["maximize"] else 1.0, *map(float, scalars)]
     wide, dims = accumulation_dtype(g.table.dtype), 1 if optimizer._has_state_by_row(g.parameter) else 2
     kinds = [(2, g.table.dtype), *[(dims, wide)] * len(names)]

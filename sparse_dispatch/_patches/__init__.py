@@ -18,13 +18,14 @@ def _install() -> None:
         collate,
         flop_counter,
         func,
+        grad_scaler,
         initialisers,
         lookups,
         masked,
         optimizers,
     )
 
-    for patched in (func, masked, optimizers, lookups, initialisers, collate, flop_counter):
+    for patched in (func, masked, optimizers, grad_scaler, lookups, initialisers, collate, flop_counter):
         patched.install()
     if dist.is_available():
         from sparse_dispatch._patches import ddp, deepspeed

@@ -55,6 +55,12 @@ OPTIMIZERS = Feature(
     "Its optimizers cannot take sparse parameters or gradients; use sparse_dispatch.optim.",
     tuple(f"torch.optim:{name}.step(self, closure)" for name in _STEPPED.split()),
 )
+GRAD_SCALER = Feature(
+    "GradScaler",
+    _FIRST_USE,
+    "It takes only COO gradients, and makes the host wait for those of tables.",
+    ("torch.amp:GradScaler._unscale_grads_(self, optimizer, inv_scale, found_inf, allow_fp16)",),
+)
 LOOKUPS = Feature(
     "eager lookup of wrapped tables",
     _FIRST_USE,

@@ -1,6 +1,7 @@
 """Adding a sparse tensor into a dense one, and gradients into each other. Only stored positions change."""
 
-import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +18,19 @@ from sparse_dispatch._core.table_gradient import (
     concatenated,
     hold,
     pending_of,
+    pending_on_gpu,
+    sums_of,
 )
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives import scatter_add
-from sparse_dispatch.lowering.torch_internals import is_traced
+from sparse_dispatch.lowering.torch_internals import (
+    assert_in_graph,
+    current_backward_node,
+    has_plain_storage,
+    is_traced,
+)
 
 
 def fits(dense: Any, a: Any, alpha: Any) -> bool:
@@ -42,7 +52,7 @@ def add_to_dense(dense: Tensor, a: SparseTensor, alpha: Any, in_place: bool) -> 
     pending = pending_of(a)
     if pending is None or tracks_gradient(dense) or tracks_gradient(a):
         return scatter_add.scatter_add(dense, a._pattern.coordinates(), values_of(a), alpha, in_place)
-    ids, *rest = concatenated(pending.parts)
+    ids, *rest = concatenated(pending.parts, padded=has_plain_storage(dense) and dense.is_contiguous())
     operator = scatter_add.IN_PLACE_OPERATOR if in_place else scatter_add.OPERATOR
     result = operator(dense, [ids], *rest, alpha)
     return dense if in_place else result
@@ -66,8 +76,12 @@ def add_(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
         return add_to_dense(input, other, alpha, in_place=True)
     if isinstance(input, SparseTensor) and (total := pending_sum(input, other, alpha)):
         parts = tuple(part for part in total.parts if part.nnz)
-        # Merged, so that any number of micro-batches take no more room than their distinct rows.
-        return hold(input, dataclasses.replace(total, parts=parts) if len(parts) == 1 else total.merged())
+        # Merged, so that any number of micro-batches take no more room than their distinct rows. Padded sums
+        # are smaller than their terms only when there are more of those than the table has rows.
+        is_small = total.is_on_gpu and sum(part.nnz for part in parts) <= 2 * total.rows
+        return hold(
+            input, total.holding(*parts) if len(parts) == 1 or (parts and is_small) else total.merged()
+        )
     return NotImplemented
 
 
@@ -76,9 +90,53 @@ def sub_(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
     return add_(input, other, alpha=-alpha)
 
 
+def _is_real_number(x: Any) -> bool:
+    if type(x) is Tensor:
+        return not (x.dim() or x.is_complex() or is_sparse(x) or tracks_gradient(x))
+    return isinstance(x, int | float)
+
+
+def _scale(operation: Callable[..., Tensor], input: Any, other: Any, **options: Any) -> Any:
+    """As clipping and averaging do; see Note [Pending gradients]."""
+    if options or not (pending := pending_on_gpu(input)) or not _is_real_number(other):
+        return NotImplemented
+    wide = accumulation_dtype(pending.dtype)
+    return hold(
+        input, pending.holding(*(t._replace(x=operation(t.x.to(wide), other)) for t in pending.parts))
+    )
+
+
+implements("mul_")(functools.partial(_scale, torch.mul))
+implements("div_")(functools.partial(_scale, torch.div))
+
+
+@implements("clamp_")
+def clamp_(input: Any, min: Any = None, max: Any = None) -> Any:
+    keeps_zero = isinstance(min, int | float) and isinstance(max, int | float) and min <= 0 <= max
+    if not (keeps_zero and (pending := pending_on_gpu(input))):
+        return NotImplemented
+    sums = sums_of(input)
+    return hold(input, pending.holding(sums._replace(x=sums.x.clamp(min, max))))
+
+
+def _on_same_pattern(grad: SparseTensor, new: SparseTensor) -> SparseTensor:
+    """On a GPU each gradient of a parameter has its own copy of borrowed indices. Comparing would wait."""
+    is_parameter = isinstance(getattr(current_backward_node(), "variable", None), torch.nn.Parameter)
+    if pending_of(grad) or pending_of(new) or not (is_parameter and runs_triton(grad.device)):
+        return new
+    if not grad._pattern.has_origin_of(new._pattern):
+        return new
+    problem = "a parameter's indices were rewritten while its gradient was adding up; call zero_grad() first"
+    for before, now in zip(grad._pattern.indices, new._pattern.indices, strict=True):
+        assert_in_graph((before == now).all(), problem)
+    return from_values(grad._pattern, new._stored)
+
+
 @implements("add_", table=RULES_BELOW_AUTOGRAD)
 def accumulate_gradient(grad: Tensor, new: Tensor, *, alpha: Any = 1) -> Tensor:
     """Autograd adds a dense gradient in place even to a sparse one, which must then store everything."""
+    if isinstance(grad, SparseTensor) and isinstance(new, SparseTensor):
+        new = _on_same_pattern(grad, new)
     if not isinstance(grad, SparseTensor) or not isinstance(new, Tensor) or is_sparse(new):
         return grad.add_(new, alpha=alpha)
     total, pattern = torch.add(grad, new, alpha=alpha), grad._pattern

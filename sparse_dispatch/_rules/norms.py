@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparse_dispatch._core.operands import listed, wrap_dims
 from sparse_dispatch._core.registry import implements
+from sparse_dispatch._core.table_gradient import pending_on_gpu, sums_of
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.extremes import extreme
 from sparse_dispatch._rules.reductions import reduction, root, squared_magnitude
@@ -43,6 +44,9 @@ def vector_norm(
         raise OperandError(
             f"norm: a {x.dtype} tensor has no norm in {dtype}; it must be floating-point or complex"
         )
+    if pending_on_gpu(x) and ord > 0 and len(reduced_dims("norm", x, dim)) == 2 and not keepdim:
+        sums = sums_of(x).x.to(accumulation_dtype(dtype))  # whose padding adds nothing
+        return (torch.linalg.vector_norm(sums, ord) if len(sums) else sums.sum()).to(dtype)
     slices = Slices(x, reduced_dims("norm", x, dim), keepdim)
     norms = _norms(slices, slices.values.to(accumulation_dtype(dtype)), float(ord))
     return slices.tensor(norms.to(dtype.to_real()))

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_dispatch._core.layout import is_sparse
-from sparse_dispatch.lowering.ir.updates import Scalar, row_mean
-from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
+from sparse_dispatch.lowering.ir.updates import Rule, Scalar, row_mean
+from sparse_dispatch.optim._base import FusedOptimizer
+from sparse_dispatch.optim._numbers import Group
 
 
 def _by_element(g: Any, p: Any, total: Any, scale: Any, lr: Any, decay: Any, eps: Any) -> tuple[Any, ...]:
@@ -71,10 +72,12 @@ class Adagrad(FusedOptimizer):
     def _initial_value(self, group: Group) -> float:
         return float(group["initial_accumulator_value"])
 
-    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
-        lr = group["lr"] / (1 + (step - 1) * group["lr_decay"])
-        rule = _by_row if self._has_state_by_row(p) else _by_element
-        return Plan(rule, ("sum",), (lr, group["weight_decay"], group["eps"]))
+    def _rule(self, p: Tensor, group: Group) -> tuple[Rule, tuple[str, ...]]:
+        return _by_row if self._has_state_by_row(p) else _by_element, ("sum",)
+
+    def _scalars(self, group: Group, step: Scalar, is_first: bool) -> tuple[Scalar, ...]:
+        lr = group["lr"] / (1 + (step - 1) * group["lr_decay"]) if group["lr_decay"] else group["lr"]
+        return lr, group["weight_decay"], group["eps"]
 
 
 class RowwiseAdagrad(Adagrad):
@@ -92,7 +95,7 @@ class RowwiseAdagrad(Adagrad):
             state, grad = self.state[p], cast(Tensor, p.grad)
             if not state:
                 state.update(step=torch.zeros((), device="cpu"), sum=self._new_state(p, p, group))
-            lr, decay, eps = map(float, self._plan(p, group, float(state["step"].add_(1)), state).scalars)
+            lr, decay, eps = map(float, self._scalars(group, float(state["step"].add_(1)), False))
             g = (-grad if group["maximize"] else grad) + p * decay
             squares = g.abs().square().mean(tuple(range(1, p.dim())))
             total = state["sum"].add_(squares, alpha=0.5 if p.is_complex() else 1)  # a mean over both parts

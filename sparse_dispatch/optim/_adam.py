@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sparse_dispatch.lowering.ir.updates import Scalar
-from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
+from sparse_dispatch.lowering.ir.updates import Rule, Scalar
+from sparse_dispatch.optim._base import FusedOptimizer
+from sparse_dispatch.optim._numbers import Group
 
 
 def _step(g: Any, p: Any, mean: Any, square: Any, peak: Any, scale: Any, *scalars: Any) -> tuple[Any, ...]:
@@ -59,14 +60,16 @@ class Adam(FusedOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
+    def _rule(self, p: Tensor, group: Group) -> tuple[Rule, tuple[str, ...]]:
+        if group["amsgrad"]:
+            return _step, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+        return _without_peak, ("exp_avg", "exp_avg_sq")
+
+    def _scalars(self, group: Group, step: Scalar, is_first: bool) -> tuple[Scalar, ...]:
         lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
         decays = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
         corrected = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
-        scalars = (*decays, 1 - beta1, beta2, 1 - beta2, *corrected, group["eps"])
-        if group["amsgrad"]:
-            return Plan(_step, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), scalars)
-        return Plan(_without_peak, ("exp_avg", "exp_avg_sq"), scalars)
+        return *decays, 1 - beta1, beta2, 1 - beta2, *corrected, group["eps"]
 
 
 class AdamW(Adam):

@@ -11,43 +11,27 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import HALF
-from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Rule, Scalar, Update
-from sparse_dispatch.lowering.kernels.select import kernels_on
+from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Update
+from sparse_dispatch.lowering.kernels import streams
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
 from sparse_dispatch.lowering.primitives.update_rows import prepare_update
-from sparse_dispatch.lowering.torch_internals import add_to_each, guard_for, multiply_each, profiled_as
-
-Scalars = list[Sequence[Scalar]]
-
-
-def with_floats(group: dict[str, Any]) -> dict[str, Any]:
-    group = {**group, "lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
-    if "betas" in group:
-        group["betas"] = tuple(map(float, group["betas"]))
-    return group
+from sparse_dispatch.lowering.torch_internals import guard_for, multiply_each, profiled_as
+from sparse_dispatch.optim import _numbers
+from sparse_dispatch.optim._numbers import Scalars, Scaling, needs_device
 
 
 class Batch:
-    """Parameters of one group that share a kernel."""
+    """Parameters of one group that share a kernel. For `on_device`, see Note [Numbers on the device]."""
 
     def __init__(
-        self,
-        optimizer: Any,
-        group: int,
-        rule: Rule,
-        names: Sequence[str],
-        parameters: list[Tensor],
-        call: PreparedUpdate,
+        self, optimizer: Any, group: int, on_device: bool, parameters: list[Tensor], call: PreparedUpdate
     ) -> None:
-        self._group, self._rule, self._names, self._parameters, self._call = (
-            group,
-            rule,
-            names,
-            parameters,
-            call,
-        )
-        self._device, self._is_half = parameters[0].device, parameters[0].dtype in HALF
-        self._kernels = kernels_on(self._device)
-        self._length = len(parameters) * (2 + len(names))
+        p = parameters[0]
+        self._group, self._on_device, self._parameters, self._call = group, on_device, parameters, call
+        self._rule, self._names = optimizer._rule(p, optimizer.param_groups[group])
+        self._device, self._is_half = p.device, p.dtype in HALF
+        self._kernels, self._is_on_gpu = kernels_on(p.device), runs_triton(p.device)
+        self._length = len(parameters) * (2 + len(self._names))
         self._guard = guard_for(*self._tensors(optimizer))
 
     def _tensors(self, optimizer: Any) -> list[Any]:
@@ -61,35 +45,45 @@ class Batch:
                 steps.append(state.get("step"))
         return tensors + steps if optimizer._counts_steps else tensors
 
-    def arguments(self, optimizer: Any, scale: float) -> tuple["Batch", list[Tensor], Scalars] | None:
+    def arguments(
+        self, optimizer: Any, scaling: Scaling
+    ) -> tuple["Batch", list[Tensor], Scalars, Scaling] | None:
         """None if anything is no longer as it was prepared."""
-        group, tensors = optimizer.param_groups[self._group], self._tensors(optimizer)
-        if not self._guard(*tensors) or kernels_on(self._device) is not self._kernels:
+        group, tensors, device = optimizer.param_groups[self._group], self._tensors(optimizer), self._device
+        if (
+            not self._guard(*tensors)
+            or kernels_on(device) is not self._kernels
+            or optimizer._rule(self._parameters[0], group)[0] is not self._rule
+            or (self._is_half and group["stochastic_rounding"])
+        ):
             return None
-        if self._is_half and group["stochastic_rounding"]:
+        counts, zeros = tensors[self._length :], [0] * len(self._parameters)
+        if self._on_device:
+            scaling = scaling.to(device)
+            scalars = _numbers.on_device(optimizer, group, counts or zeros, False, scaling.scale, device)
+            return self, tensors, scalars, scaling
+        if self._is_on_gpu and (needs_device(group, scaling, device) or streams.is_capturing(device)):
             return None
-        p, group = self._parameters[0], with_floats(group)
-        state = optimizer.state[p] if self._names else {}
-        steps = [step.item() + 1 for step in tensors[self._length :]] or [1.0] * len(self._parameters)
-        by_step = {}
-        for step in set(steps):
-            rule, _, by_step[step] = optimizer._scalars(p, group, step, state, scale)
-            if rule is not self._rule or step == 2**24:  # where a count needs float64
-                return None
-        return self, tensors, [by_step[step] for step in steps]
+        taken = [count.item() for count in counts] if counts else zeros
+        if 2**24 - 1 in taken:  # from here a count needs float64
+            return None
+        return self, tensors, _numbers.on_host(optimizer, group, taken, False, scaling.scale), scaling
 
-    def run(self, tensors: list[Tensor], scalars: Scalars, scale: float) -> None:
+    def run(self, tensors: list[Tensor], scalars: Scalars, scaling: Scaling) -> None:
         with profiled_as("sparse_dispatch::update_rows"):
-            self._call(tensors, scalars, None)
+            self._call(tensors, scalars, scaling.skip)
         written, stride = tensors[: self._length], 2 + len(self._names)
         del written[::stride]
         torch.autograd.graph.increment_version(written)
-        if steps := tensors[self._length :]:
-            with torch.inference_mode():  # in which the last step may have made them
-                add_to_each(steps, torch.ones((), device="cpu"), alpha=1)
-        if scale != 1:
-            with torch.no_grad():
-                multiply_each(tensors[: self._length : stride], scale)
+        if counts := tensors[self._length :]:
+            _numbers.count_step(counts, scaling.skip)
+        if scaling.scales:
+            scale = scaling.scale
+            with torch.no_grad():  # one launch needs one dtype
+                multiply_each(
+                    tensors[: self._length : stride],
+                    scale.to(tensors[0].dtype) if isinstance(scale, Tensor) else scale,
+                )
 
 
 def _identities(groups: Sequence[dict[str, Any]]) -> list[list[int]]:
@@ -107,16 +101,17 @@ class PreparedStep:
                 self.others.setdefault(p, number)
 
     def add(
-        self, optimizer: Any, group: int, rule: Rule, names: Sequence[str], updates: dict[Tensor, Update]
+        self, optimizer: Any, group: int, device: torch.device | None, updates: dict[Tensor, Update]
     ) -> None:
         """Just after these updates have run."""
+        rule, _ = optimizer._rule(next(iter(updates)), optimizer.param_groups[group])
         if call := prepare_update(rule, list(updates.values())):
-            self._batches.append(Batch(optimizer, group, rule, names, list(updates), call))
+            self._batches.append(Batch(optimizer, group, device is not None, list(updates), call))
             self.others = {p: number for p, number in self.others.items() if p not in updates}
 
-    def calls(self, optimizer: Any, scale: float) -> list[Any] | None:
+    def calls(self, optimizer: Any, scaling: Scaling) -> list[Any] | None:
         """The arguments of every batch, or None if the step must be prepared anew."""
         if _identities(optimizer.param_groups) != self._identities:
             return None
-        calls = [batch.arguments(optimizer, scale) for batch in self._batches]
+        calls = [batch.arguments(optimizer, scaling) for batch in self._batches]
         return None if None in calls else calls

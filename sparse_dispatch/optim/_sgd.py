@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sparse_dispatch.lowering.ir.updates import Scalar
-from sparse_dispatch.optim._base import FusedOptimizer, Group, Plan
+from sparse_dispatch.lowering.ir.updates import Rule, Scalar
+from sparse_dispatch.optim._base import FusedOptimizer
+from sparse_dispatch.optim._numbers import Group
 
 
 def _plain(g: Any, p: Any, scale: Any, lr: Any, decay: Any) -> tuple[Any, ...]:
@@ -54,10 +55,15 @@ class SGD(FusedOptimizer):
             differentiable=differentiable,
         )
 
-    def _plan(self, p: Tensor, group: Group, step: Scalar, state: dict[str, Any]) -> Plan:
+    def _rule(self, p: Tensor, group: Group) -> tuple[Rule, tuple[str, ...]]:
+        return (_plain, ()) if group["momentum"] == 0 else (_with_momentum, ("momentum_buffer",))
+
+    def _scalars(self, group: Group, step: Scalar, is_first: bool) -> tuple[Scalar, ...]:
         lr, decay, momentum = group["lr"], group["weight_decay"], group["momentum"]
         if momentum == 0:
-            return Plan(_plain, (), (lr, decay))
-        undamped = 1 if state.get("momentum_buffer") is None else 1 - group["dampening"]
+            return lr, decay
         rates = (lr, lr * momentum) if group["nesterov"] else (0, lr)
-        return Plan(_with_momentum, ("momentum_buffer",), (decay, momentum, undamped, *rates))
+        return decay, momentum, 1 if is_first else 1 - group["dampening"], *rates
+
+    def _first_step_differs(self, group: Group) -> bool:
+        return bool(group["momentum"] and group["dampening"])

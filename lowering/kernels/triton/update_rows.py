@@ -1,13 +1,11 @@
 """update_rows in Triton: the kernel of segment_reduce, with the update as its epilogue."""
 
 import functools
-import struct
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
@@ -17,42 +15,25 @@ from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
 from sparse_dispatch.lowering.kernels.triton.pointwise import jit_from_body, steps_source
 from sparse_dispatch.lowering.kernels.triton.segment_reduce import sum_segments
-
-
-@triton.jit
-def round_stochastically(
-    v: tl.tensor, seed: tl.tensor, position: tl.tensor, BFLOAT: tl.constexpr
-) -> tl.tensor:
-    """As csrc/stochastic.h."""
-    v = v.to(tl.float32)
-    noise = tl.randint(seed, position).to(tl.uint32, bitcast=True)
-    dropped: tl.constexpr = 16 if BFLOAT else 13
-    shift = tl.where(tl.abs(v) < (0.0 if BFLOAT else 2.0**-14), 2.0**-14, 0.0)
-    bits = (tl.abs(v) + shift).to(tl.uint32, bitcast=True) + (noise >> (32 - dropped))
-    rounded = (bits >> dropped << dropped).to(tl.float32, bitcast=True) - shift
-    return tl.where(v != v, v, tl.where(v < 0, -rounded, rounded))
-
-
-def _encoded(numbers: Sequence[float]) -> list[int]:
-    """Each as two arguments of a launch, as copying them to the device would make the host wait.
-
-    Triton rounds a float to float32, and compiles anew for an integer that is small, or a multiple of 16.
-    """
-    halves = struct.unpack(f"<{2 * len(numbers)}I", struct.pack(f"<{len(numbers)}d", *numbers))
-    return [1 << 40 | half << 1 | 1 for half in halves]
-
-
-@triton.jit
-def decoded(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    low, high = tl.full((), low, tl.int64), tl.full((), high, tl.int64)
-    return ((high >> 1 << 32) | ((low >> 1) - (1 << 39))).to(tl.float64, bitcast=True)
+from sparse_dispatch.lowering.kernels.triton.update_dense import (
+    decoded,
+    encoded,
+    prepare_update,
+    round_stochastically,
+)
 
 
 @functools.cache
 def _epilogue(
-    rule: Rule, varies_in_row: tuple[bool, ...], scalars: int, grouped: bool, stochastic: bool
+    rule: Rule,
+    varies_in_row: tuple[bool, ...],
+    loaded: tuple[bool, ...],
+    grouped: bool,
+    stochastic: bool,
+    may_skip: bool,
 ) -> Any:
-    """It writes the tables. Its operands are the runs' offsets and the sorted ids.
+    """It writes the tables. Its operands are the runs' offsets and the sorted ids, the scalars that are
+    `loaded`, and what says whether to skip.
 
     After the tables' strides come the scalars, the seed and the number of rows.
     """
@@ -61,8 +42,11 @@ def _epilogue(
         at = len(varies_in_row) + 2 * i
         return f"decoded(strides[{at}], strides[{at + 1}])"
 
+    scalars, operands = len(loaded), (f"tl.load(operands[{i}])" for i in itertools.count(2 * grouped))
     program = program_of(rule, len(varies_in_row), scalars)
-    body = []
+    body = [f"s{i} = {next(operands) if loaded[i] else number(i)}.to(acc.dtype)" for i in range(scalars)]
+    if may_skip:
+        body.append(f"mask = mask & ({next(operands)} + row * 0 == 0)")
     if grouped:
         body += [
             "start = tl.load(operands[0] + row)",
@@ -70,7 +54,7 @@ def _epilogue(
             "row = tl.load(operands[1] + start, has_terms, other=0).to(tl.int64)",
             f"mask = mask & has_terms & (row < {number(scalars + 1)}.to(tl.int64))",
         ]
-    body += ["first = mask & (column == 0)", *(f"s{i} = {number(i)}.to(acc.dtype)" for i in range(scalars))]
+    body.append("first = mask & (column == 0)")
     places = [
         (f"outputs[{i}] + row * strides[{i}] + column * {varies:d}", "mask" if varies else "first")
         for i, varies in enumerate(varies_in_row)
@@ -109,20 +93,25 @@ def _runs(ids: Tensor, rows: int) -> tuple[Axis, tuple[Tensor, ...]]:
 
 
 def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
-    for (terms, tables, scalars, seed, _), (ids, col) in zip(
+    if all(u.terms.ids is None and all(t.is_contiguous() for t in (u.terms.x, *u.tables)) for u in updates):
+        tensors = [t for update in updates for t in (update.terms.x, *update.tables)]
+        return prepare_update(rule, updates, acc)(tensors, [u.scalars for u in updates], updates[0].skip)
+    for (terms, tables, scalars, seed, skip), (ids, col) in zip(
         updates, list(map(_checked, updates)), strict=True
     ):
         rows = len(tables[0])
         row, runs = (Axis(None, rows, rows, col.device), ()) if ids is None else _runs(ids, rows)
         varies_in_row = tuple(t.dim() == 2 for t in tables)
-        numbers = _encoded([*map(float, scalars), seed or 0, rows])
+        loaded = tuple(isinstance(x, Tensor) for x in scalars)
+        numbers = encoded([*(0 if isinstance(x, Tensor) else x for x in scalars), seed or 0, rows])
+        runs += tuple(x for x in (*scalars, skip) if isinstance(x, Tensor))
         sum_segments(
             row,
             col,
             terms.weights,
             terms.x,
             acc,
-            _epilogue(rule, varies_in_row, len(scalars), ids is not None, seed is not None),
+            _epilogue(rule, varies_in_row, loaded, ids is not None, seed is not None, skip is not None),
             (runs, (*(t.stride(0) for t in tables), *numbers), tuple(tables)),
             whole_rows=needs_whole_rows(program_of(rule, len(tables), len(scalars))),
         )
