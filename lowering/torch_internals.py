@@ -1,9 +1,11 @@
 """The private torch APIs that eager code and the passes use."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch._prims  # registers torch.ops.prims
@@ -20,6 +22,7 @@ from torch.utils import _python_dispatch, _pytree
 
 _guards: Any = torch._C._dynamo.guards
 T = TypeVar("T", bound=Tensor)
+V = TypeVar("V")
 F = TypeVar("F", bound=Callable[..., Any])
 
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
@@ -53,6 +56,39 @@ class Function(torch.autograd.Function):
             return super().apply(*args)
         alive = [out_of_ended_transform(x) if isinstance(x, Tensor) else x for x in args]
         return super(torch.autograd.Function, cls).apply(*alive)  # type: ignore[misc]
+
+
+class InheritedVar(Generic[V]):
+    """A context variable that also holds in backward, which autograd runs on a thread for each GPU.
+
+    Those threads do not get the caller's context, but they get its state in torch.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._key, self._own = f"sparse_dispatch.{name}", ContextVar[V | None](name, default=None)
+
+    def get(self) -> V | None:
+        value = self._own.get()
+        if value is None and current_backward_pass() >= 0 and torch._C._is_key_in_tls(self._key):
+            thread, inherited = torch._C._get_obj_in_tls(self._key) or (None, None)
+            return None if thread == threading.get_ident() else inherited  # or it is another task's
+        return value
+
+    @contextlib.contextmanager
+    def set_to(self, value: V) -> Iterator[None]:
+        outer, token = self.get(), self._own.set(value)
+        torch._C._stash_obj_in_tls(self._key, (threading.get_ident(), value))
+        try:
+            yield
+        finally:
+            self._own.reset(token)
+            if outer is not None:
+                thread = None if self._own.get() is None else threading.get_ident()
+                torch._C._stash_obj_in_tls(self._key, (thread, outer))
+            elif hasattr(torch._C, "_remove_obj_from_tls"):  # a thread that ends with an object may deadlock
+                torch._C._remove_obj_from_tls(self._key)
+            else:
+                torch._C._stash_obj_in_tls(self._key, None)
 
 
 def guard_for(*tensors: Tensor, any_length: Iterable[int] = ()) -> Callable[..., bool]:

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from sparse_dispatch.lowering.cost.formula import Cost, sorting, total
 from sparse_dispatch.lowering.cost.machine import CPU, Machine
+from sparse_dispatch.lowering.torch_internals import InheritedVar
 
 
 class Choice(NamedTuple):
@@ -19,16 +19,13 @@ class Choice(NamedTuple):
 
 Listener = Callable[[Choice, str | None], None]  # the second argument is a node's stack trace
 
-_listener: ContextVar[Listener | None] = ContextVar("choices", default=None)
+_listener = InheritedVar[Listener]("choices")
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
+    with _listener.set_to(listener):
         yield
-    finally:
-        _listener.reset(token)
 
 
 def tell(choice: Choice, stack_trace: str | None = None) -> None:

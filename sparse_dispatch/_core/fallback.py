@@ -12,7 +12,7 @@ from torch import Tensor
 from sparse_dispatch._core.entries import to_dense
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
-from sparse_dispatch.lowering.torch_internals import is_traced, leaves, map_instances, surely
+from sparse_dispatch.lowering.torch_internals import InheritedVar, is_traced, leaves, map_instances, surely
 
 DENSE_LIMIT_BYTES = 2 << 30
 
@@ -34,20 +34,17 @@ class Fallback(NamedTuple):
     route: str
 
 
-_is_strict = ContextVar("strict", default=False)
+_is_strict = InheritedVar[bool]("strict")
 _traced_fallbacks: ContextVar[list[Fallback] | None] = ContextVar("traced_fallbacks", default=None)
-_listener: ContextVar[Callable[[Fallback], None] | None] = ContextVar("fallback_listener", default=None)
+_listener = InheritedVar[Callable[[Fallback], None]]("fallback_listener")
 _warned: set[str] = set()
 
 
 @contextlib.contextmanager
 def strict() -> Iterator[None]:
     """Within this context, an operation that would fall back raises FallbackError instead."""
-    token = _is_strict.set(True)
-    try:
+    with _is_strict.set_to(True):
         yield
-    finally:
-        _is_strict.reset(token)
 
 
 @contextlib.contextmanager
@@ -64,11 +61,8 @@ def collect_traced_fallbacks() -> Iterator[list[Fallback]]:
 @contextlib.contextmanager
 def listening(listener: Callable[[Fallback], None]) -> Iterator[None]:
     """For `explain`: it gets each fallback, in place of the warning or the error."""
-    token = _listener.set(listener)
-    try:
+    with _listener.set_to(listener):
         yield
-    finally:
-        _listener.reset(token)
 
 
 def users_stack_level() -> int:

@@ -1,3 +1,4 @@
+import threading
 import warnings
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import sparse_dispatch as sd
+from sparse_dispatch._core import fallback
 from support import close, dense64, message_of, sparse, stored_mask
 
 
@@ -42,3 +44,36 @@ def test_a_huge_dense_copy_is_refused():
         message_of(sd.FallbackError, a.cumsum, 1),
         """cumsum: there is no sparse rule for these arguments, and a dense copy of shape (200000, 200000) would take 149.0 GiB, above the limit of 2 GiB; call to_dense() yourself if that is what you want""",
     )
+
+
+def on_autograds_thread(function, depth=70):
+    """As on a GPU. On the CPU, autograd moves to a thread of its own once passes nest deeply enough."""
+
+    def hook(_):
+        if threading.current_thread() is not threading.main_thread():
+            return results.append(function())
+        with torch.enable_grad():
+            return results.extend(on_autograds_thread(function, depth - 1))
+
+    x, results = torch.ones((), requires_grad=True), []
+    assert depth
+    x.register_hook(hook)
+    (x * 2).backward()
+    return results
+
+
+def test_strict_and_listeners_hold_on_autograds_thread():
+    a, heard = sd.wrap(sparse(4, 5)), []
+
+    def refusals():
+        with sd.strict():
+            pass
+        return message_of(sd.FallbackError, a.cumsum, 1)
+
+    with sd.strict():
+        with fallback.listening(heard.append):
+            on_autograds_thread(lambda: a.cumsum(1))
+        (message,) = on_autograds_thread(refusals)
+    assert "strict() forbids" in message and heard == [("cumsum", "a dense copy")]
+    with pytest.warns(sd.FallbackWarning):
+        on_autograds_thread(lambda: a.cumsum(1))
