@@ -83,8 +83,8 @@ def constant_of(x: Any) -> float | None:
     return None
 
 
-def can_translate(node: Node, acc: torch.dtype) -> bool:
-    """Whether computing this node in `acc` gives what ATen would."""
+def can_translate(node: Node, acc: torch.dtype, moves_numbers: bool = False) -> bool:
+    """Whether computing this node in `acc` gives what ATen would. It may read a 0-D tensor on the CPU."""
     operation, result = operation_of(node), node.meta.get("val")
     if not isinstance(result, Tensor) or set(node.kwargs) - {"alpha"}:
         return False
@@ -92,8 +92,8 @@ def can_translate(node: Node, acc: torch.dtype) -> bool:
     tensors = [n.meta.get("val") for n in node.all_input_nodes]
     if not all(isinstance(t, Tensor) and t.dtype in (*computable, torch.bool) for t in tensors):
         return False
-    if any(t.device != result.device for t in tensors):  # type: ignore[union-attr]
-        return False  # copying a scalar there would make the host wait
+    if not moves_numbers and any(t.device != result.device for t in tensors):  # type: ignore[union-attr]
+        return False  # the kernel's own copy of such a number would make the host wait
     if operation is CAST:
         return result.dtype in (*computable, torch.float64)
     if not all(isinstance(x, Node | int | float) for x in (*node.args, *node.kwargs.values())):

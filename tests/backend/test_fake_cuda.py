@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import sparse_dispatch as sd
-from gpu_models import EDGES, GAT, GCN, Tables, gat_inputs, gcn_inputs, table_inputs
+from gpu_models import EDGES, GAT, GCN, WIDTH, Tables, gat_inputs, gcn_inputs, table_inputs
 from sparse_dispatch.lowering.passes import run_joint_passes, run_post_grad_passes
 from support import run_python
 
@@ -149,3 +149,19 @@ autocast forward: [triton triton triton block_linear triton triton triton block_
 autocast backward: [sampled_blocks block_linear triton sampled_blocks triton triton triton triton]
 """,
     )
+
+
+def test_a_number_on_the_cpu_does_not_stop_fusion(fresh_compiler, monkeypatch):
+    class Cooled(torch.nn.Module):
+        temperature = torch.tensor(2.0)
+
+        def forward(self, edges, x):
+            messages = ((x[edges[0]] - x[edges[1]]) / self.temperature).sigmoid()
+            return torch.zeros_like(x).index_add(0, edges[1], messages)
+
+    edges, x = gat_inputs("cpu")
+    for graph in lowered_graphs(monkeypatch, Cooled(), (edges, x.requires_grad_())):
+        values = [node.meta["val"] for node in graph.nodes if torch.is_tensor(node.meta.get("val"))]
+        assert not [x for x in values if x.shape == (EDGES, WIDTH)]
+        programs = [node for node in graph.nodes if "edge_program" in str(node.target)]
+        assert {x.meta["val"].device for node in programs for x in node.args[6]} == {META}

@@ -64,6 +64,11 @@ class _Emitter:
             x if shape_of(x) == tuple(shape) else self._call(aten.view.default, x, [*map(self._size, shape)])
         )
 
+    def _on(self, device: torch.device, x: Node) -> Node:
+        """A number may be on the CPU. As a node, its copy stays out of CUDA graphs; it does not wait."""
+        is_there = value_of(x).device == device
+        return x if is_there else self._call(torch.ops.prims.device_put.default, x, device, True)
+
     def _axis(self, index: Index) -> tuple[Node, str, Any]:
         wraps = index.wraps and index.contents not in self._strict
         form = edge_program.WRAPPING_IDS if wraps else edge_program.IDS
@@ -104,6 +109,7 @@ class _Emitter:
         ]
         with self.graph.inserting_before(last):
             sizes = self._size(first.nnz), self._size(first.layout.heads)
+            operands = [self._on(value_of(last).device, x) for x in operands]
             arguments = edge_program.arguments_of(
                 text, [*map(self._axis, axes)], *sizes, operands, first.acc, dtypes
             )

@@ -172,7 +172,7 @@ class Lifter:
             return lifted._replace(term=self._cast(node, gather.source, lifted.term, acc))
         if place == ENTRY and is_dot(node) and layout.width == 1:
             return self._dot(node, layout, acc)
-        if place == WHOLE or not can_translate(node, acc) or _is_random_mask(node):
+        if place == WHOLE or not can_translate(node, acc, moves_numbers=True) or _is_random_mask(node):
             raise _DoesNotFit
         if isinstance(place, Index) and not _folds_into_gather(node, layout):
             raise _DoesNotFit

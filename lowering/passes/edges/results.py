@@ -39,7 +39,7 @@ def _alike(node: Node) -> list[Node]:
     """It, and the nearest nodes of its size that it is computed from. They may show its heads."""
     found = [node]
     for node in found:
-        if len(found) < 16 and (forms.reshaped_from(node) or can_translate(node, torch.float64)):
+        if len(found) < 16 and (forms.reshaped_from(node) or can_translate(node, torch.float64, True)):
             found += [x for x in node.all_input_nodes if forms.is_tensor(x) and _extent(x) == _extent(node)]
     return found
 
@@ -102,7 +102,7 @@ def narrow_followers(graph: Graph, powers: Set[Node]) -> Iterator[Node]:
         inputs = [x for x in node.all_input_nodes if x in found and _extent(x) == _extent(node)]
         if inputs and forms.reshaped_from(node):
             found.add(node)
-        elif node in powers or is_dot(node) or (inputs and can_translate(node, torch.float64)):
+        elif node in powers or is_dot(node) or (inputs and can_translate(node, torch.float64, True)):
             found.add(node)
             yield node
 
