@@ -19,7 +19,12 @@ from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.results import hand_out, own_pattern
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import INDICES
-from sparse_dispatch.lowering.torch_internals import storage_of, version_of, with_torch_function
+from sparse_dispatch.lowering.torch_internals import (
+    outside_every_mode,
+    storage_of,
+    version_of,
+    with_torch_function,
+)
 
 Compiled = Callable[..., Any]
 
@@ -51,14 +56,27 @@ def _carrying(shape: Sequence[int], like: Tensor) -> Tensor:
     return like.new_empty((0, *shape))
 
 
-def _flatten_input(graph: Graph, placeholder: Node, body: Node) -> list[Tensor]:
+def _lasting_parts(a: Tensor) -> set[int]:
+    """The numbers of those that a call passes as they are. A copy has a new address each time."""
+
+    def parts() -> list[Tensor]:
+        wrapped: Any = wrap_tensor(a if isinstance(a, SparseTensor) else a.detach(), wait=False)
+        return [wrapped._stored, *wrapped._pattern.index_parts]
+
+    with outside_every_mode(), with_torch_function():
+        pairs = enumerate(zip(parts(), parts(), strict=True))
+        return {i for i, (x, y) in pairs if x.is_contiguous() and storage_of(x) == storage_of(y)}
+
+
+def _flatten_input(graph: Graph, placeholder: Node, body: Node, value: Tensor) -> list[Tensor]:
     """Replaces the placeholder by those of its values and indices, and returns their examples."""
     described = sparse_input(placeholder)
     examples = described.make_parts()
     if described.has_dynamic_shape:  # Dynamo drops the input of a size that it can derive from others
         examples.append(_carrying(described.sparse_shape, examples[0]))
+    static = _lasting_parts(value) if graphs.is_static(placeholder, value) else set()
     with graph.inserting_before(placeholder):
-        values, *indices = (graphs.add_part(placeholder, i, x) for i, x in enumerate(examples))
+        values, *indices = (graphs.add_part(placeholder, i, x, i in static) for i, x in enumerate(examples))
     shape = indices.pop() if described.has_dynamic_shape else described.sparse_shape
     arguments = (*described.signature.form, shape, indices, described.relies_on_coalesced, values)
     with graph.inserting_before(body):
@@ -144,7 +162,7 @@ def flatten(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], Call
             flat_inputs.append(example)
         else:
             sparse_inputs[position] = sparse_input(placeholder).has_dynamic_shape
-            flat_inputs += _flatten_input(graph, placeholder, body)
+            flat_inputs += _flatten_input(graph, placeholder, body, example)
     graph.lint()
     module.recompile()
     return flat_inputs, lambda compiled: _adapt(compiled, sparse_inputs, outputs, fallbacks, reads_indices)

@@ -15,6 +15,7 @@ from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argument
 
+_STATIC = "_dynamo_static_input_type"
 _MAKERS = (sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
 
@@ -81,9 +82,18 @@ def _holds_sparse(node: Node) -> bool:
     return any(isinstance(x, SparseTensor) for x in leaves(node.meta.get("example_value")))
 
 
-def add_part(placeholder: Node, number: int, example: Tensor) -> Node:
+def is_static(placeholder: Node, value: Tensor) -> bool:
+    """As Dynamo decides for a dense input: a parameter, a module's tensor, or one that the user marked."""
+    is_marked = isinstance(value, torch.nn.Parameter) or hasattr(value, _STATIC)
+    source = placeholder._dynamo_source  # type: ignore[attr-defined]
+    return is_marked or bool(source and source.guard_source.is_unspecialized_nn_module())
+
+
+def add_part(placeholder: Node, number: int, example: Tensor, static: bool = False) -> Node:
+    """A CUDA graph reads a `static` one in place, and is recorded again if its address changes."""
     part = placeholder.graph.placeholder(f"{placeholder.name}_part{number}")
     part.meta["example_value"] = example
+    part.meta["tensor_dict"] = {_STATIC: "unguarded"} if static else {}
     part._dynamo_source = AttrSource(placeholder._dynamo_source, f"part{number}")  # type: ignore[attr-defined]
     return part
 

@@ -118,6 +118,7 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
     name = re.sub(r"\W+", "_", builder.name)
     proxy = tx.output.root_tracer.create_graph_input(name, type(value), example, source=source)
     proxy.node.meta["grapharg"] = GraphArg(source, value, False, all_sizes)
+    proxy.node.meta["tensor_dict"] = {}  # where Dynamo marks it, if it later finds it in a module
     proxy.node.meta["sparse_input"] = described
     proxy.node.meta["sparse_native"] = not isinstance(value, SparseTensor)
     variable = result_variable(tx, proxy, example, {"source": source})
