@@ -95,10 +95,17 @@ CASES = {
     "masking": {"masked_reductions_compile": 0},
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
     "name_sizes": {"backward_knows_the_sizes_of_merged_sorts": 0},
-    "on_gpu": {"against_dense": 12},
+    "on_gpu": {
+        "against_dense": 12,
+        "a_usual_step": 1,
+        "dense_parameters_share_launches": 1,
+        "more_parameters_than_a_launch_takes": 0,
+    },
     "operator_table": {"marks_come_from_a_run": 10},
     "opcheck": {"opcheck": 14},
     "opinfo": {"against_dense": 30},
+    "static_inputs": {"a_modules_sparse_tensor_is_static": 1},
+    "gradients": {"one_exchange_of_sizes_serves_all_tables": 0},
     "optimizers": {
         "against_the_twin": 5,
         "stochastic_rounding_keeps_small_steps": 1,

@@ -12,7 +12,7 @@ from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.registry import COLLECTIVES, implements
 from sparse_dispatch._core.tensor import SparseTensor
-from sparse_dispatch.distributed._messages import INPUT_ERRORS, Group, Part, Transfer, agree, exchange
+from sparse_dispatch.distributed._messages import INPUT_ERRORS, Group, Part, Transfer, agree, gather
 from sparse_dispatch.distributed._rows import Form, Rows, assign, tensor_of
 from sparse_dispatch.distributed._sums import Term, start_sums
 from sparse_dispatch.lowering.dtypes import FLOATS, is_inexact
@@ -94,7 +94,7 @@ def _announce(
     name: str, claim: str | Exception, term: Term, group: Group, device: torch.device
 ) -> tuple[list[Tensor], list[list[Part]]]:
     """The tensors of this rank's message, and the parts of every rank's."""
-    form, value = term
+    form, value = term.form, term.value
     counts = agree(
         name, claim, [[len(value.values) if isinstance(value, Rows) else 0]] * group.size(), group, device
     )
@@ -131,7 +131,7 @@ def all_gather(
         except INPUT_ERRORS as error:
             term, claim = _NO_TERM, error
         mine, parts = _announce("all_gather", claim, term, group, tensor.device)
-        gathering = exchange([mine] * group.size(), parts, group, tensor.device)
+        gathering = gather(mine, parts, group, tensor.device)
 
     def finish(messages: list[list[Tensor]]) -> list[Tensor]:
         # Copied, as they are views of one buffer, or of the input.

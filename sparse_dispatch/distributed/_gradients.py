@@ -12,6 +12,8 @@ from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed._messages import Group
 from sparse_dispatch.distributed._rows import Form, shared_form, tensor_of
 from sparse_dispatch.distributed._sums import Term, start_sums
+from sparse_dispatch.lowering.dtypes import FLOATS
+from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.torch_internals import make_wrapper
 
 Gradients = list[Tensor | None]
@@ -21,6 +23,10 @@ def _form_of_gradient(p: Tensor, wire: torch.dtype | None) -> Form:
     if is_sparse(p):
         return Form.of(wrap_tensor(p), wire)
     return shared_form(tuple(p.shape), p.dtype, wire or p.dtype, Format(), 1)
+
+
+def _is_table_on_gpu(p: Tensor) -> bool:
+    return runs_triton(p.device) and not is_sparse(p) and p.dim() == 2 and p.dtype in FLOATS
 
 
 def summed_gradients(
@@ -37,7 +43,8 @@ def summed_gradients(
             zip(parameters, gradients, strict=True), lambda x: x[0].device
         ):
             terms = [
-                Term.of(g if g is None else wrap_tensor(g), _form_of_gradient(p, wire)) for p, g in pairs
+                Term.of(g if g is None else wrap_tensor(g), _form_of_gradient(p, wire), _is_table_on_gpu(p))
+                for p, g in pairs
             ]
             claim = " and ".join(f"a gradient with {term.form}" for term in terms)
             sums += start_sums("gradient all-reduce", claim, terms, group, device, divisor).result()

@@ -19,9 +19,13 @@ from torch import Tensor
 
 from sparse_dispatch.distributed._buffers import message_buffer
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.kernels.select import runs_triton
 
 T = TypeVar("T")
 Group = Any  # a ProcessGroup, which a torch built without torch.distributed lacks
+
+# Numbers that only the device knows, each list with the place that it takes in the numbers for every rank.
+Unread = Sequence[tuple[int, Tensor]]
 
 # What bad input raises.
 INPUT_ERRORS = (ValueError, TypeError, NotImplementedError)
@@ -74,11 +78,12 @@ class Transfer(Generic[T]):
         return arrived.then(lambda _: self.result())  # type: ignore[no-any-return]
 
 
-def _views(buffer: Tensor, messages: Sequence[Sequence[Part]]) -> list[list[Tensor]]:
-    """Of the parts of consecutive messages. Each costs one operator, which counts when messages are short."""
+def _views(buffer: Tensor, messages: Sequence[Sequence[Part]], stride: int = 0) -> list[list[Tensor]]:
+    """Of the parts of messages that are consecutive, or a `stride` apart. Each costs just one operator."""
     typed = {dtype: buffer.view(dtype) for dtype in {part.dtype for parts in messages for part in parts}}
     start, views = 0, list[list[Tensor]]()
     for parts in messages:
+        start = len(views) * stride or start
         views.append([])
         for part in parts:
             strides = [math.prod(part.shape[dim + 1 :]) for dim in range(len(part.shape))]
@@ -114,9 +119,39 @@ def exchange(
     return Transfer([work], lambda: received)
 
 
-def swap_numbers(numbers: Sequence[Sequence[int]], group: Group, device: torch.device) -> list[list[int]]:
-    """Sends equally many to each rank."""
+def gather(
+    tensors: Sequence[Tensor], incoming: Sequence[Sequence[Part]], group: Group, device: torch.device
+) -> Transfer[list[list[Tensor]]]:
+    """`exchange`, where each rank sends the same to all. A GPU then holds it once, not once for each rank."""
+    me, ranks = group.rank(), group.size()
+    if device.type == "cpu" and not runs_triton(device):  # gloo's all-gather takes a round for each rank
+        return exchange([tensors] * ranks, incoming, group, device)
+    sizes = [sum(part.padded for part in parts) for parts in incoming]
+    # An all-gather needs equal sizes. Where padding would add half as much again, each rank broadcasts.
+    stride = max(sizes) if 2 * ranks * max(sizes) <= 3 * sum(sizes) else 0
+    buffer = message_buffer(ranks * stride or sum(sizes), device)
+    views, messages = _views(buffer, incoming, stride), buffer.split([stride] * ranks if stride else sizes)
+    for slot, x in zip(views[me], tensors, strict=True):
+        slot.copy_(x)
+    if stride:
+        return Transfer([_all_gather(buffer, messages[me], group, async_op=True)], lambda: views)
+    senders = [rank for rank in range(ranks) if sizes[rank]]
+    works = [dist.broadcast(messages[rank], group=group, async_op=True, group_src=rank) for rank in senders]
+    return Transfer(works, lambda: views)
+
+
+def _all_gather(*args: Any, **kwargs: Any) -> Any:
+    """It has two names, by the version of torch."""
+    return (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(*args, **kwargs)
+
+
+def swap_numbers(
+    numbers: Sequence[Sequence[int]], group: Group, device: torch.device, unread: Unread = ()
+) -> list[list[int]]:
+    """Sends equally many to each rank. The host waits here, and learns its own `unread` ones too."""
     sent = torch.tensor(numbers, dtype=torch.int64, device=device)
+    for start, x in unread:
+        sent[:, start : start + x.numel()] = x
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=group)
     return received.tolist()
@@ -125,16 +160,23 @@ def swap_numbers(numbers: Sequence[Sequence[int]], group: Group, device: torch.d
 def _texts(text: str, group: Group, device: torch.device) -> list[str]:
     mine, ranks = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device), group.size()
     parts = [[Part(tuple(size), torch.uint8)] for size in swap_numbers([[len(mine)]] * ranks, group, device)]
-    return [bytes(x.tolist()).decode() for (x,) in exchange([[mine]] * ranks, parts, group, device).result()]
+    return [bytes(x.tolist()).decode() for (x,) in gather([mine], parts, group, device).result()]
 
 
 def agree(
-    name: str, claim: str | Exception, numbers: Sequence[Sequence[int]], group: Group, device: torch.device
+    name: str,
+    claim: str | Exception,
+    numbers: Sequence[Sequence[int]],
+    group: Group,
+    device: torch.device,
+    unread: Unread = (),
 ) -> list[list[int]]:
     """`swap_numbers`, if all ranks make the same claim and none has an error; see Note [Headers]."""
     text = claim if isinstance(claim, str) else f"bad input ({claim})"
     digest = int.from_bytes(hashlib.blake2b((name + text).encode(), digest_size=8).digest(), signed=True)
-    headers = swap_numbers([[digest, *row] for row in numbers], group, device)
+    headers = swap_numbers(
+        [[digest, *row] for row in numbers], group, device, [(at + 1, x) for at, x in unread]
+    )
     texts = _texts(text, group, device) if any(header[0] != digest for header in headers) else []
     if isinstance(claim, Exception):
         raise claim

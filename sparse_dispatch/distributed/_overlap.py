@@ -7,6 +7,7 @@ more keys that has, the smaller they are.
 import heapq
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 _RANGE = 1 << 62
@@ -26,11 +27,16 @@ def sketch_size(ranks: int) -> int:
     return 32 if ranks > 2 else 0
 
 
-def sketch(keys: Tensor | None, size: int) -> list[int]:
-    if keys is None or not size:
-        return [_RANGE] * size
-    smallest: list[int] = hashes(keys).topk(min(size, keys.size(1)), largest=False).values.tolist()
-    return smallest + [_RANGE] * (size - len(smallest))
+def empty_sketch(size: int) -> list[int]:
+    return [_RANGE] * size
+
+
+def sketch(keys: Tensor, size: int, count: Tensor | None) -> Tensor:
+    """What goes at the start of an empty one. Keys after the first `count` are padding."""
+    mixed = hashes(keys)
+    if count is not None:
+        mixed = mixed.where(torch.arange(len(mixed), device=keys.device) < count, _RANGE)
+    return mixed.topk(min(size, len(mixed)), largest=False).values
 
 
 def union_size(sketches: Sequence[Sequence[int]], counts: Sequence[int]) -> float:

@@ -16,17 +16,21 @@ from sparse_dispatch._core.layout import COO, NAMES, WITHOUT_BLOCKS, Format
 from sparse_dispatch._core.listing import with_sparse_dims
 from sparse_dispatch._core.native import unwrap_tensor
 from sparse_dispatch._core.pattern import Block, Pattern, ravel, unravel
-from sparse_dispatch._core.table_gradient import concatenated, pending_of, summed
+from sparse_dispatch._core.table_gradient import SummedTerms, concatenated, pending_of, summed
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed._messages import Part
-from sparse_dispatch.lowering.dtypes import index_dtype, name_of
-from sparse_dispatch.lowering.primitives.sum_terms import sum_terms
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype, name_of
+from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
+from sparse_dispatch.lowering.primitives.sum_terms import padded_sums, sum_terms
 from sparse_dispatch.lowering.torch_internals import count_as_written
 
 
 class Rows(NamedTuple):
     keys: Tensor  # a column for each entry; it has one number, unless 64 bits cannot count the positions
     values: Tensor
+
+    def first(self, count: int) -> "Rows":
+        return self if count == len(self.values) else Rows(self.keys[:, :count], self.values[:count])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,13 +113,32 @@ def _stacked(matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return first.as_strided((count, width), (step, 1), 0), torch.cat(places)
 
 
+def _together(lists: Sequence[Rows]) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The keys of one list or of those in one message, and where their values are in a matrix."""
+    if len(lists) == 1:
+        return lists[0].keys, None, lists[0].values
+    values, places = _stacked([rows.values for rows in lists])
+    return torch.cat([rows.keys for rows in lists], 1), places, values
+
+
 def merged(lists: Sequence[Rows], form: Form, dtype: torch.dtype, divisor: float = 1) -> Rows:
     """The sum of one list, or of those in one message. Terms add in the order given, on every rank alike."""
-    (keys, values), places = lists[0], None
-    if len(lists) > 1:
-        keys = torch.cat([rows.keys for rows in lists], 1)
-        values, places = _stacked([rows.values for rows in lists])
+    keys, places, values = _together(lists)
     return Rows(*sum_terms(keys.unbind(), form.key_sizes, places, None, values, dtype, divisor))
+
+
+def merged_on_gpu(lists: Sequence[Rows], form: Form, divisor: float) -> SummedTerms:
+    """As `merged`, for the gradient of a table, with no wait; see Note [Pending gradients]."""
+    keys, places, values = _together(lists)
+    terms = Terms(keys[0].long(), places, None, values)
+    ids, sums = padded_sums(terms, form.positions, accumulation_dtype(form.dtype, form.wire))
+    return SummedTerms(ids, None, None, sums if divisor == 1 else sums.div_(divisor))
+
+
+def padded_rows(sums: SummedTerms, form: Form) -> tuple[Rows, Tensor]:
+    """And how many of them are no padding."""
+    ids: Any = sums.ids
+    return Rows(ids.to(form.key_dtype).unsqueeze(0), sums.x.to(form.wire)), (ids != SKIPPED).sum()
 
 
 def _without_blocks(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:

@@ -9,12 +9,33 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparse_dispatch._core import table_gradient
 from sparse_dispatch._core.entries import to_dense
+from sparse_dispatch._core.table_gradient import PaddedTerms, Pending, pending_of
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed import _overlap, _traffic
-from sparse_dispatch.distributed._messages import Group, Part, Transfer, agree, exchange, swap_numbers
-from sparse_dispatch.distributed._rows import Form, Rows, merged, rows_of, tensor_of
+from sparse_dispatch.distributed._messages import (
+    Group,
+    Part,
+    Transfer,
+    Unread,
+    agree,
+    exchange,
+    gather,
+    swap_numbers,
+)
+from sparse_dispatch.distributed._rows import (
+    Form,
+    Rows,
+    merged,
+    merged_on_gpu,
+    padded_rows,
+    rows_of,
+    tensor_of,
+)
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
+from sparse_dispatch.lowering.kernels.indices import offsets_of
 
 # In a header, in place of a number of entries.
 _ABSENT, _DENSE = -1, -2
@@ -25,16 +46,29 @@ class Term(NamedTuple):
 
     form: Form
     value: Rows | Tensor | None
+    # The gradient of a table on a GPU is summed with no wait but for the headers, and stays pending.
+    is_padded: bool = False
+    length: Tensor | None = None  # the number of its rows that are no padding
 
     @staticmethod
-    def of(x: Tensor | None, form: Form) -> "Term":
-        return Term(form, rows_of(x, form) if isinstance(x, SparseTensor) else x)
+    def of(x: Tensor | None, form: Form, is_padded: bool = False) -> "Term":
+        if is_padded and (pending := pending_of(x)):
+            rows, count = padded_rows(pending.padded_sums(), form)
+            return Term(form, rows, True, count)
+        return Term(form, rows_of(x, form) if isinstance(x, SparseTensor) else x, is_padded)
 
-    def header(self, ranks: int) -> list[int]:
-        size = _overlap.sketch_size(ranks)
-        if isinstance(self.value, Rows):
-            return [len(self.value.values), *_overlap.sketch(self.value.keys, size)]
-        return [_ABSENT if self.value is None else _DENSE, *_overlap.sketch(None, size)]
+
+def _header(terms: Sequence[Term], ranks: int) -> tuple[list[int], Unread]:
+    """For each term, its number of rows and its sketch."""
+    numbers, unread, size = list[int](), [], _overlap.sketch_size(ranks)
+    for _, value, _, count in terms:
+        if count is not None:
+            unread.append((len(numbers), count))
+        if isinstance(value, Rows) and size:
+            unread.append((len(numbers) + 1, _overlap.sketch(value.keys, size, count)))
+        numbers.append(len(value.values) if isinstance(value, Rows) else _ABSENT if value is None else _DENSE)
+        numbers += _overlap.empty_sketch(size)
+    return numbers, unread
 
 
 class Share(NamedTuple):
@@ -43,50 +77,61 @@ class Share(NamedTuple):
     form: Form
     rows: Rows
     counts: Sequence[int]
+    is_padded: bool  # as its sum is to be
 
 
-def _swap_rows(
-    outgoing: Sequence[Sequence[Rows]], forms: Sequence[Form], counts: Sequence[Sequence[int]], group: Group
-) -> Transfer[list[list[Rows]]]:
-    """`outgoing` and `counts` go by rank and then by tensor; the result by tensor and then by rank."""
-    incoming = [
-        [part for form, n in zip(forms, row, strict=True) for part in form.parts(n)] for row in counts
-    ]
-    flat = {
-        id(lists): list(itertools.chain.from_iterable(lists)) for lists in outgoing
-    }  # equal ones stay one
-    return exchange(
-        [flat[id(lists)] for lists in outgoing], incoming, group, outgoing[0][0].values.device
-    ).then(lambda received: [[Rows(*got[2 * i : 2 * i + 2]) for got in received] for i in range(len(forms))])
+def _parts(forms: Sequence[Form], counts: Sequence[Sequence[int]]) -> list[list[Part]]:
+    """Of each rank's message. `counts` go by rank and then by tensor."""
+    return [[part for form, n in zip(forms, row, strict=True) for part in form.parts(n)] for row in counts]
 
 
-def _gather(shares: Sequence[Share], group: Group) -> Transfer[list[list[Rows]]]:
+def _by_tensor(messages: list[list[Tensor]]) -> list[list[Rows]]:
+    return [[Rows(*message[i : i + 2]) for message in messages] for i in range(0, len(messages[0]), 2)]
+
+
+def _gather(shares: Sequence[Share], group: Group, device: torch.device) -> Transfer[list[list[Rows]]]:
     """For each tensor, the rows of every rank."""
     if not shares:
         return Transfer([], list)
-    forms, rows, counts = zip(*shares, strict=True)
-    return _swap_rows([rows] * group.size(), forms, list(zip(*counts, strict=True)), group)
+    forms, rows, counts, _ = zip(*shares, strict=True)
+    incoming = _parts(forms, list(zip(*counts, strict=True)))
+    return gather(list(itertools.chain(*rows)), incoming, group, device).then(_by_tensor)
 
 
-def _split_by_owner(rows: Rows, ranks: int) -> list[Rows]:
-    owners = _overlap.hashes(rows.keys) % ranks  # ranges of keys would leave the popular ones to one rank
-    order, counts = owners.argsort(stable=True), owners.bincount(minlength=ranks).tolist()
-    return list(map(Rows, rows.keys[:, order].split(counts, 1), rows.values[order].split(counts)))
+def _sorted_by_owner(rows: Rows, ranks: int) -> tuple[Rows, Tensor]:
+    """And how many each rank owns. Ranges of keys would leave the popular ones to one rank."""
+    owners, order = (_overlap.hashes(rows.keys) % ranks).sort(stable=True)
+    return Rows(rows.keys[:, order], rows.values[order]), offsets_of(owners, ranks, torch.int64).diff()
 
 
-def _sum_at_owners(shares: Sequence[Share], group: Group, divisor: float) -> list[Share]:
+def _sum_at_owners(
+    shares: Sequence[Share], group: Group, device: torch.device, divisor: float
+) -> list[Share]:
     """Afterwards each key is on one rank, with its total."""
     if not shares:
         return []
-    forms, ranks, device = [share.form for share in shares], group.size(), shares[0].rows.values.device
-    outgoing = list(zip(*(_split_by_owner(share.rows, ranks) for share in shares), strict=True))
-    counts = swap_numbers([[len(rows.values) for rows in lists] for lists in outgoing], group, device)
-    totals = []
-    for form, lists in zip(forms, _swap_rows(outgoing, forms, counts, group).result(), strict=True):
-        keys, values = merged(lists, form, form.wire, divisor)
-        totals.append(Rows(keys.to(form.key_dtype), values))
-    counts = swap_numbers([[len(rows.values) for rows in totals]] * ranks, group, device)
-    return list(map(Share, forms, totals, zip(*counts, strict=True)))
+    forms, ranks, me = [share.form for share in shares], group.size(), group.rank()
+    ordered, sizes = zip(*(_sorted_by_owner(share.rows, ranks) for share in shares), strict=True)
+    counts = swap_numbers([[0] * (len(shares) * ranks)] * ranks, group, device, [(0, torch.cat(sizes))])
+    pieces = []
+    for i, (keys, values) in enumerate(ordered):
+        mine = counts[me][i * ranks : (i + 1) * ranks]
+        pieces += [keys.split(mine, 1), values.split(mine)]
+    incoming = _parts(forms, [row[me::ranks] for row in counts])
+    received = exchange(list(zip(*pieces, strict=True)), incoming, group, device).result()
+    totals, unread = list[Rows](), []
+    for (form, *_, is_padded), lists in zip(shares, _by_tensor(received), strict=True):
+        if is_padded:
+            total, count = padded_rows(merged_on_gpu(lists, form, divisor), form)
+            unread.append((len(totals), count))
+        else:
+            total = merged(lists, form, form.wire, divisor)
+        totals.append(Rows(total.keys.to(form.key_dtype), total.values))
+    counts = swap_numbers([[len(rows.values) for rows in totals]] * ranks, group, device, unread)
+    return [
+        share._replace(rows=total.first(of_each[me]), counts=of_each)
+        for share, total, of_each in zip(shares, totals, zip(*counts, strict=True), strict=True)
+    ]
 
 
 def sum_dense(x: Tensor, wire: torch.dtype, group: Group, divisor: float) -> Transfer[Tensor]:
@@ -104,13 +149,17 @@ def sum_dense(x: Tensor, wire: torch.dtype, group: Group, divisor: float) -> Tra
     parts = [[Part(chunk.shape, wire)] for chunk in chunks]
     terms = exchange([[chunk] for chunk in chunks], [parts[group.rank()]] * ranks, group, x.device).result()
     mine = functools.reduce(Tensor.add_, (term for (term,) in terms[1:]), terms[0][0].to(wide)).div_(divisor)
-    totals = exchange([[mine.to(wire)]] * ranks, parts, group, x.device)
+    totals = gather([mine.to(wire)], parts, group, x.device)
     return totals.then(lambda received: finish(torch.cat([chunk for (chunk,) in received]), 1))
+
+
+def _pending(terms: Terms, form: Form) -> SparseTensor:
+    return table_gradient.tensor_of(Pending(form.positions, form.dtype, (terms,)))
 
 
 def _sum_at_every_position(share: Share, group: Group, divisor: float) -> Transfer[SparseTensor]:
     """The marks keep the pattern what the sparse algorithms make it: values would lose a stored zero."""
-    form, (keys, values), _ = share
+    form, (keys, values), _, is_padded = share
     where, device = keys[0].long(), values.device
     marks = torch.zeros(form.positions, dtype=torch.uint8, device=device).index_fill_(0, where, 1)
     marking = dist.all_reduce(marks, dist.ReduceOp.MAX, group, async_op=True)
@@ -118,6 +167,9 @@ def _sum_at_every_position(share: Share, group: Group, divisor: float) -> Transf
     summing = sum_dense(spread, form.wire, group, divisor)
 
     def finish() -> SparseTensor:
+        if is_padded:
+            ids = torch.arange(form.positions, device=device).where(marks != 0, SKIPPED)
+            return _pending(PaddedTerms(ids, None, None, summing.result()), form)
         stored, total = marks.nonzero().t(), summing.result()
         return tensor_of(Rows(stored, total if stored.size(1) == len(total) else total[stored[0]]), form)
 
@@ -145,12 +197,13 @@ def start_sums(
     Every collective is issued before this returns, so that they keep their order among the caller's own.
     """
     ranks = group.size()
-    header = [number for term in terms for number in term.header(ranks)]
-    headers, size = agree(name, claim, [header] * ranks, group, device), 1 + _overlap.sketch_size(ranks)
+    (header, unread), size = _header(terms, ranks), 1 + _overlap.sketch_size(ranks)
+    headers = agree(name, claim, [header] * ranks, group, device, unread)
     alone: dict[int, Transfer[Tensor] | Transfer[SparseTensor]] = {}
     shares: dict[_traffic.Algorithm, dict[int, Share]] = {"all_gather": {}, "by_owner": {}, "dense": {}}
-    for i, (form, value) in enumerate(terms):
+    for i, (form, value, is_padded, _) in enumerate(terms):
         counts = [header[i * size] for header in headers]
+        value = value.first(counts[group.rank()]) if isinstance(value, Rows) else value
         value = form.no_rows(device) if value is None else value
         if _DENSE in counts:
             dense = to_dense(tensor_of(value, form)) if isinstance(value, Rows) else value
@@ -159,17 +212,20 @@ def start_sums(
             assert isinstance(value, Rows)
             counts = [max(count, 0) for count in counts]
             sketches = [header[i * size + 1 : (i + 1) * size] for header in headers]
-            shares[_algorithm(form, counts, sketches)][i] = Share(form, value, counts)
+            shares[_algorithm(form, counts, sketches)][i] = Share(form, value, counts, is_padded)
     alone |= {i: _sum_at_every_position(share, group, divisor) for i, share in shares["dense"].items()}
-    owned = _sum_at_owners(list(shares["by_owner"].values()), group, divisor)
+    owned = _sum_at_owners(list(shares["by_owner"].values()), group, device, divisor)
     gathered = shares["all_gather"] | dict(zip(shares["by_owner"], owned, strict=True))
-    gathering = _gather(list(gathered.values()), group)
+    gathering = _gather(list(gathered.values()), group, device)
 
     def finish() -> list[Tensor | None]:
         sums: dict[int, Tensor] = {i: transfer.result() for i, transfer in alone.items()}
         for (i, share), lists in zip(gathered.items(), gathering.result(), strict=True):
-            total = merged(lists, share.form, share.form.dtype, 1 if i in shares["by_owner"] else divisor)
-            sums[i] = tensor_of(total, share.form)
+            form, by = share.form, 1 if i in shares["by_owner"] else divisor
+            if share.is_padded:
+                sums[i] = _pending(merged_on_gpu(lists, form, by), form)
+            else:
+                sums[i] = tensor_of(merged(lists, form, form.dtype, by), form)
         return [sums.get(i) for i in range(len(terms))]
 
     return Transfer([work for transfer in (*alone.values(), gathering) for work in transfer.works], finish)

@@ -36,7 +36,8 @@ def test_choice():
 @pytest.mark.parametrize("spread", [20, 3000, 10**9])
 def test_sketches_estimate_the_union(spread):
     keys = [torch.randint(spread, (2000,)).unique()[None] * 64 for _ in range(8)]
-    sketches = [_overlap.sketch(k, _overlap.sketch_size(8)) for k in keys]
+    size, padded = _overlap.sketch_size(8), [torch.cat([k, torch.full((1, 50), -1)], 1) for k in keys]
+    sketches = [_overlap.sketch(p, size, k.size(1)).tolist() for k, p in zip(keys, padded, strict=True)]
     estimate = _overlap.union_size(sketches, [k.numel() for k in keys])
     assert estimate == pytest.approx(len(torch.cat(keys, 1).unique()), rel=0.4)
 
