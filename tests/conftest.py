@@ -95,7 +95,7 @@ def device(request):
 @pytest.fixture
 def short_pieces(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("sparse_dispatch.lowering.kernels.triton.schedule.PIECE", 8)
+    monkeypatch.setattr("sparse_dispatch.lowering.kernels.axis.PIECE", 8)
 
 
 @pytest.fixture

@@ -16,9 +16,14 @@ from sparse_dispatch.lowering.kernels.indices import (
     same_indices,
     sort_keys,
 )
-from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
 
 T = TypeVar("T")
+PIECE, RECORD = 128, 5  # entries of a long row, and numbers of a schedule; see triton/schedule.py
+
+
+def schedule_dtype(size: int, nnz: int) -> torch.dtype:
+    return index_dtype(max(size, nnz + PIECE))
 
 
 class Grouping(NamedTuple):
@@ -80,6 +85,15 @@ class Axis:
         is_sorted = not runs_triton(self.device) and self.in_order  # asking a GPU would make the host wait
         ids, order = (self.stored, None) if is_sorted else sort_keys(self.stored, self.size)
         return Grouping(offsets_of(ids, self.size, index_dtype(self.nnz)), order)
+
+    @cached_property
+    def schedule(self) -> Tensor:
+        """How a GPU's programs share the groups."""
+        return kernels_on(self.device).schedule(self)  # type: ignore[no-any-return]
+
+    @property
+    def piece_count(self) -> int:
+        return 0 if self.stored is None else self.nnz // PIECE
 
     @cached_property
     def longest_group(self) -> int:

@@ -49,9 +49,9 @@ def _offsets_or_error(offsets: Tensor, nnz: int, name: str, dtype: torch.dtype) 
 
 def asserted_ids(ids: Tensor, size: int, dtype: torch.dtype, what: str, form: str = "ids") -> Tensor:
     """A copy on a GPU, where a bad id fails a device-side assertion."""
-    problem = f"{what} is out of range for a dimension of size {size}"
+    problem = f"{what} is out of range"
     if not size and len(ids) and form != "terms":  # no id could stand in for a bad one
-        raise IndexRangeError(problem)
+        raise IndexRangeError(f"{problem} for a dimension of size 0")
     copy: Tensor = kernels_on(ids.device).asserted_copy(ids, size, dtype, problem, form)
     return copy
 
@@ -64,7 +64,7 @@ def checked_offsets(
         raise PatternError(f"{size} {name}s need {size + 1} {name} offsets, but there are {offsets.numel()}")
     if wait or not runs_triton(offsets.device):
         return _offsets_or_error(offsets, nnz, name, dtype)
-    problem = f"{name} offsets must run from 0 to the number of entries, {nnz}, and not decrease"
+    problem = f"{name} offsets must run from 0 to the number of entries, and not decrease"
     copy: Tensor = kernels_on(offsets.device).asserted_copy(offsets, nnz + 1, dtype, problem, "offsets")
     return copy
 

@@ -13,7 +13,11 @@ import torch
 from sparse_dispatch.lowering.dtypes import FLOATS
 
 _PACKAGES = {"cpu": "cpu", "cuda": "triton"}
-_KEPT_WITH = {"sampled_sparse_dot": "sparse_product", "prepare_update": "update_rows"}
+_KEPT_WITH = {
+    "segment_reduce_in_place": "segment_reduce",
+    "sampled_sparse_dot": "sparse_product",
+    "prepare_update": "update_rows",
+}
 
 
 class Kernels:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.dtypes import INDICES, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue, parse
 from sparse_dispatch.lowering.kernels.axis import Axis
@@ -16,6 +16,7 @@ from sparse_dispatch.lowering.kernels.cpu import segment_reduce as cpu
 from sparse_dispatch.lowering.kernels.cpu.config import PreparedProduct, are_lists
 from sparse_dispatch.lowering.kernels.cpu.scatter_product import prepared_scatter, suits_scattering
 from sparse_dispatch.lowering.kernels.memory import as_rows
+from sparse_dispatch.lowering.kernels.ownership import is_owned
 from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
@@ -47,6 +48,20 @@ def _read_in_place(entries: Entries, weights: Tensor | None, x: Tensor, *rest: A
     )
 
 
+def _is_borrowed_csr(entries: Entries, weights: Tensor | None, x: Tensor, rows: int) -> bool:
+    """And of a form that a GPU's kernel can check as it reads."""
+    offsets, ids, layout = entries
+    if layout != "csr" or offsets is None or ids is None or is_owned(offsets) or not (rows and x.numel()):
+        return False
+    lists = (offsets, ids) if weights is None else (offsets, ids, weights)
+    return (
+        (offsets.shape, lists[-1].shape) == ((rows + 1,), (ids.numel(),))
+        and all(t.dim() == 1 and t.is_contiguous() and t.device == x.device for t in lists)
+        and offsets.dtype in INDICES
+        and ids.dtype in INDICES
+    )
+
+
 def _run(
     entries: Entries,
     weights: Tensor | None,
@@ -69,6 +84,9 @@ def _run(
         weights is not None and x.dim() == 2 and is_dense_enough(rows, x.shape[0], weights.numel())
     )
     if kernels.package == "cpu" and not may_run_densely and _read_in_place(entries, weights, x, *rest):
+        return outputs
+    if kernels.package == "triton" and _is_borrowed_csr(entries, weights, x, rows):
+        kernels.segment_reduce_in_place(*entries[:2], weights, as_rows(x), *rest)
         return outputs
     row, col = entries.axes(rows, x.size(0), device)
     weights = checked_weights("segment_reduce", weights, row)

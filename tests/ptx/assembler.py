@@ -19,6 +19,11 @@ def _literal(word):
     return int(word.removesuffix("U"), 0) % 2**64 if re.match(r"-?\d", word) else None
 
 
+def _trap(ptx, at):
+    """With the address of the message, which is the last one that was named."""
+    return "trap " + re.findall(r"assertMessage_\d+", ptx[:at])[-1]
+
+
 def _statements(ptx, start):
     """The kernel's instructions with their lines, and the instruction that each label names."""
     instructions, labels, line = [], {}, 1 + ptx.count("\n", 0, start)
@@ -28,7 +33,7 @@ def _statements(ptx, start):
         if found["label"]:
             labels[found["label"]] = len(instructions)
         elif call := re.match(r"call\S*\s+(?:\(.*?\),\s*)?(\w+)", text):
-            instructions.append((line, "trap" if call[1] == "__assertfail" else f"call.{call[1]}"))
+            instructions.append((line, _trap(ptx, start) if call[1] == "__assertfail" else f"call.{call[1]}"))
         elif text and not text.startswith((".", "st.param", "createpolicy")):  # no effect here
             instructions.append((line, text))
     return [*instructions, (line, "ret")], labels

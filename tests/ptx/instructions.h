@@ -134,7 +134,11 @@ class Decoder {
 
   Action control() {
     ignore({"uni", "cta", "aligned"});
-    if (name == "trap") return [](Warp&) { throw Fault("device-side assertion"); };
+    if (name == "trap" && x.empty()) return [](Warp&) { throw Fault("device-side assertion"); };
+    if (name == "trap")
+      return [message = x[0][0]](Warp& w) {
+        throw Fault("device-side assertion: " + std::string((char*)&w.memory->tables[w[message][0] - TABLES]));
+      };
     if (name == "bra") instruction.flow = Flow::branch;
     else if (name == "ret" || name == "exit") instruction.flow = Flow::exit;
     else if (has("sync") && x.size() == 1) instruction.flow = has("warp") ? Flow::collective : Flow::barrier;

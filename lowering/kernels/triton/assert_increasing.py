@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.kernels.triton.launch import launch
+from sparse_dispatch.lowering.kernels.triton.launch import ASSERTING, cdiv, launch, require
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS, last_not_above, positions
-from sparse_dispatch.lowering.torch_internals import assert_in_graph
 
 
 @triton.jit(do_not_specialize=["rows", "nnz"])
@@ -18,7 +16,7 @@ def check_order_kernel(
     rows: tl.tensor,
     minor_first: tl.tuple,
     nnz: tl.tensor,
-    valid: tl.tensor,
+    PROBLEM: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
     k = positions(POSITIONS)
@@ -32,20 +30,20 @@ def check_order_kernel(
         rises = (here > before) | ((here == before) & rises)
     if offsets is not None:
         rises |= tl.load(offsets + last_not_above(offsets, rows, k)) == k
-    if tl.max((live & ~rises).to(tl.int32)) != 0:
-        tl.store(valid, 0)
+    require(rises | ~live, PROBLEM)
 
 
 def assert_increasing(indices: Sequence[Tensor], compressed: int | None, problem: str) -> None:
     """The indices need not be in range: nothing is read through them."""
     ids = [t.contiguous() for t in indices]
     offsets = None if compressed is None else ids.pop(compressed)
-    nnz, valid = len(ids[0]), ids[0].new_ones((), dtype=torch.int32)
+    nnz = len(ids[0])
     launch(
         check_order_kernel,
-        valid.device,
-        triton.cdiv(nnz, POSITIONS),
-        *(offsets, 0 if offsets is None else len(offsets), tuple(ids[::-1]), nnz, valid),
+        ids[0].device,
+        cdiv(nnz, POSITIONS),
+        *(offsets, 0 if offsets is None else len(offsets), tuple(ids[::-1]), nnz),
+        PROBLEM=problem,
         POSITIONS=POSITIONS,
+        **ASSERTING,
     )
-    assert_in_graph(valid, problem)

@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.ir.updates import SKIPPED
-from sparse_dispatch.lowering.kernels.triton.launch import launch
+from sparse_dispatch.lowering.kernels.triton.launch import ASSERTING, cdiv, launch, require
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS, positions
-from sparse_dispatch.lowering.torch_internals import assert_in_graph
 
 _SKIPPED = tl.constexpr(SKIPPED)
 
@@ -20,7 +19,7 @@ def copy_indices_kernel(
     count: tl.tensor,
     bound: tl.tensor,
     copy: tl.tensor,
-    valid: tl.tensor,
+    PROBLEM: tl.constexpr,
     FORM: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
@@ -37,25 +36,24 @@ def copy_indices_kernel(
         wrong |= ids < tl.load(indices + (k - 1) * stride, live & (k > 0), other=0)
         wrong |= ((k == 0) & (ids != 0)) | ((k == count - 1) & (ids != bound - 1))
     tl.store(copy + k, tl.where(wrong, 0, ids).to(copy.dtype.element_ty), live)
-    if tl.max((wrong & live).to(tl.int32)) != 0:
-        tl.store(valid, 0)
+    require(~(wrong & live), PROBLEM)
 
 
 def asserted_copy(indices: Tensor, bound: int, dtype: torch.dtype, problem: str, form: str = "ids") -> Tensor:
     """Of indices in [0, bound). What is wrong is copied as 0, and fails an assertion that names `problem`.
 
     The form "offsets" must also rise from 0 to bound - 1. In "from_end", negative ids count from the end. In
-    "terms", SKIPPED is allowed, and becomes `bound`.
+    "terms", SKIPPED is allowed, and becomes `bound`. Each wording of `problem` is compiled anew.
     """
     count, copy = len(indices), indices.new_empty(len(indices), dtype=dtype)
-    valid = indices.new_ones((), dtype=torch.int32)
     launch(
         copy_indices_kernel,
         indices.device,
-        triton.cdiv(count, POSITIONS),
-        *(indices, indices.stride(0), count, bound, copy, valid),
+        cdiv(count, POSITIONS),
+        *(indices, indices.stride(0), count, bound, copy),
+        PROBLEM=problem,
         FORM=form,
         POSITIONS=POSITIONS,
+        **ASSERTING,
     )
-    assert_in_graph(valid, problem[:250])  # CUDA takes no longer message
     return copy

@@ -1,7 +1,8 @@
 """An edge program as a Triton kernel; see Note [Edge programs].
 
 A program of the grid takes one head of a tile of rows x columns, and steps through those rows' entries
-together. A narrow value is one column.
+together. A narrow value is one column. Where a row's columns would not fill a warp, it takes several rows of
+the tile, its lanes, which share its entries and are combined at the end.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,11 +21,12 @@ from sparse_dispatch.lowering.ir.edge_program import (
 )
 from sparse_dispatch.lowering.ir.epilogue import Argument
 from sparse_dispatch.lowering.kernels.triton.pointwise import EXPRESSIONS
+from sparse_dispatch.lowering.kernels.triton.schedule import lanes_for
 
-_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 256, 128, 64
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 256, 128, 128
 
 PARAMETERS = (
-    "spans, count, offsets, order, heads, indices, operands, partials, outputs, last_outputs, "
+    "spans, start, count, offsets, order, heads, indices, operands, partials, outputs, last_outputs, "
     "extras, strides, EPILOGUE: tl.constexpr, ACC: tl.constexpr, IS_FINAL: tl.constexpr"
 )
 
@@ -49,6 +51,7 @@ class Source:
         self.width = max(shape.width for shape in self.results)
         self.column_tiles = triton.cdiv(self.width, _tile_of(self.width))
         self.rows = min(_TILE_ELEMENTS // _tile_of(max(widths, default=1)), _MOST_ROWS)
+        self.lanes = 1 if program.is_map else lanes_for(_tile_of(max(widths, default=1)))
         self._wide = [name for name, shape in self.shapes.items() if shape.width > 1]
 
     def _name(self, a: Argument, scope: str) -> str:
@@ -136,9 +139,8 @@ class Source:
         lines = []
         for n in range(len(self.kinds)):
             column, mask, columns = self._place(n, "has_row")
-            lines.append(
-                f"v{n} = tl.broadcast_to({value(n)}, ({self.rows}, {_tile_of(self.results[n].width)}))"
-            )
+            shape = self.rows // self.lanes, _tile_of(self.results[n].width)
+            lines.append(f"v{n} = tl.broadcast_to({value(n)}, {shape})")
             if epilogue and n == len(self.kinds) - 1:
                 lines.append(
                     f"EPILOGUE(v{n}, row, {column}, {mask}, {columns}, extras, strides, last_outputs)"
@@ -156,14 +158,33 @@ class Source:
             value = f"s{n} / ({total} + {_constant(constants.pop())})"
         return f"tl.where(length > 0, {value}, {_constant(constants[0] if constants else 0.0)})"
 
-    def _loop(self, field: int, body: Sequence[str]) -> list[str]:
-        """Over the range that starts at this field of each span."""
+    def _loop(self, begin: str, end: str, body: Sequence[str]) -> list[str]:
         return [
-            f"begin = tl.load(span + {field}, has_row, other=0).to(tl.int64)",
-            f"steps = (tl.load(span + {field + 1}, has_row, other=0) - begin).to(tl.int32)",
+            f"at, steps = {begin}.to(tl.int64) + lane, ({end} - {begin}).to(tl.int32) - lane",
             "longest, step = tl.max(steps), 0",
             "while step < longest:",
-            *_indented(["live, k = step < steps, begin + step", *body, "step += 1"]),
+            *_indented(["live, k = step < steps, at + step", *body, f"step += {self.lanes}"]),
+        ]
+
+    def _across_lanes(self) -> list[str]:
+        """Leaves the states, and what the stores need, with one row for each span."""
+        rows, lines = self.rows // self.lanes, []
+        for n, kind in enumerate(self.kinds):
+            lines.append(f"l{n} = tl.reshape(s{n}, {rows, self.lanes, _tile_of(self.results[n].width)})")
+            extreme = {"maximum": "max", "minimum": "min"}.get(COMBINED_BY.get(kind, ""))
+            if extreme:  # Triton's own would drop a NaN
+                lines.append(f"s{n} = tl.{extreme}(tl.where(l{n} == l{n}, l{n}, 0.0), 1)")
+                lines.append(f"s{n} += tl.sum(tl.where(l{n} == l{n}, 0.0, l{n}), 1)")
+            elif self.program.score is not None:
+                shift = "tl.where(s0 == float('-inf'), 0.0, s0)[:, None, :]"
+                lines.append(f"s{n} = tl.sum(l{n} * tl.exp(l0 - {shift}), 1)")
+            else:
+                lines.append(f"s{n} = tl.sum(l{n}, 1)")
+        return [
+            *lines,
+            f"slot = first_slot + tl.arange(0, {rows})[:, None]",
+            "has_row = slot < count",
+            "row = read_record(spans, start + slot, has_row)[0]",
         ]
 
     def _reduction(self) -> list[str]:
@@ -176,18 +197,21 @@ class Source:
             mask = f"live & (column < {shape.width})" if shape.width > 1 else "live"
             pieces.append(f"p{n} = tl.load(partials[{n}] + k * {columns} + {column}, {mask}, other=0)")
         return [
-            "span = spans + slot * 5",
-            "row = tl.load(span, has_row, other=0).to(tl.int64)",
+            "row, begin, end, first, last = read_record(spans, start + slot, has_row)",
+            f"lane = tl.arange(0, {self.rows})[:, None] % {self.lanes}",
             f"id_{ROW} = row",
             "if not IS_FINAL:  # a piece reads the operands at the row that it is cut from",
-            f"    id_{ROW} = tl.load(offsets + slot, has_row, other=0).to(tl.int64)",
+            f"    id_{ROW} = first.to(tl.int64)",
             *(
                 f"s{n} = {_constant(IDENTITY_OF.get(kind, 0.0), _tile_of(self.results[n].width), self.rows)}"
                 for n, kind in enumerate(self.kinds)
             ),
             "if IS_FINAL and partials is not None:",
-            *_indented(self._loop(3, [*pieces, *self._combined([f"p{n}" for n in range(len(terms))])])),
-            *self._loop(1, [*lines, *self._combined(terms)]),
+            *_indented(
+                self._loop("first", "last", [*pieces, *self._combined([f"p{n}" for n in range(len(terms))])])
+            ),
+            *self._loop("begin", "end", [*lines, *self._combined(terms)]),
+            *(self._across_lanes() if self.lanes > 1 else []),
             "if IS_FINAL:",
             "    length = tl.load(offsets + row + 1, has_row, other=0)",
             "    length -= tl.load(offsets + row, has_row, other=0)",
@@ -197,12 +221,12 @@ class Source:
         ]
 
     def body(self) -> list[str]:
-        """For pieces, `offsets` holds the row of each. `last_outputs` are those of the epilogue."""
+        """`last_outputs` are those of the epilogue."""
         lines = [
             "head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads",
             f"tile = rest % {self.column_tiles}",
-            f"slot = (rest // {self.column_tiles}).to(tl.int64) * {self.rows}",
-            f"slot += tl.arange(0, {self.rows})[:, None]",
+            f"first_slot = (rest // {self.column_tiles}).to(tl.int64) * {self.rows // self.lanes}",
+            f"slot = first_slot + tl.arange(0, {self.rows})[:, None] // {self.lanes}",
             f"column = tile * {_tile_of(self.width)} + tl.arange(0, {_tile_of(self.width)})[None, :]",
             "has_row = slot < count",
         ]

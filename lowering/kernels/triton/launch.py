@@ -1,11 +1,14 @@
 """What the launchers share."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
+from triton.runtime.errors import InterpreterError
 
 ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64}
 WARPS = 4
@@ -13,9 +16,47 @@ _MOST_REGISTERS = 128  # left to itself, ptxas spills to save a few
 
 Runner = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], None]
 
+# The options of a launch whose kernel calls `require`.
+ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
+
+
+class _FailedAssertion(RuntimeError):
+    pass
+
+
+def _require_in_python(holds: Any, problem: Any) -> None:
+    """The interpreter skips `tl.device_assert`."""
+    if not holds.handle.data.all():
+        raise _FailedAssertion(f"device-side assertion: {getattr(problem, 'value', problem)}")
+
+
+require = _require_in_python if triton.knobs.runtime.interpret else tl.device_assert
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """Triton's own takes microseconds."""
+    return (a + (b - 1)) // b
+
+
+def vector_of(*sizes: Any) -> int:
+    """The most elements, up to a vector's worth, that divide these widths and strides."""
+    return math.gcd(8, *sizes) if all(type(size) is int for size in sizes) else 1
+
+
+@triton.jit
+def in_vectors(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The same number. By itself, Triton loads vectors only where it is a multiple of 16."""
+    return size // VECTOR * VECTOR
+
 
 def _run(kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    kernel[(programs,)](*arguments, **options)
+    try:
+        kernel[(programs,)](*arguments, **options)
+    except InterpreterError as error:
+        cause: Any = error
+        while isinstance(cause, InterpreterError):
+            cause = cause.__cause__
+        raise cause if isinstance(cause, _FailedAssertion) else error from None
 
 
 _runners: list[Runner] = [_run]
@@ -33,7 +74,10 @@ def launching_with(runner: Runner) -> Iterator[Runner]:
 
 def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **constants: Any) -> None:
     """Triton launches on the current device, which need not be that of the operands."""
-    if programs:
-        options = {"num_warps": WARPS, "maxnreg": _MOST_REGISTERS, **constants}
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            _runners[-1](kernel, programs, arguments, options)
+    if type(programs) is int and not programs:
+        return
+    options = {"num_warps": WARPS, "maxnreg": _MOST_REGISTERS, "enable_fp_fusion": True, **constants}
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return _runners[-1](kernel, programs, arguments, options)
+    with torch.cuda.device(device):
+        _runners[-1](kernel, programs, arguments, options)

@@ -3,12 +3,15 @@
 import functools
 import hashlib
 import linecache
+from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue
+from sparse_dispatch.lowering.kernels.triton.launch import vector_of
 
 
 @triton.jit
@@ -73,12 +76,23 @@ def jit_from_body(body: list[str], **helpers: Any) -> Any:
     return jit_from_source(name, "acc, row, column, mask, width, operands, strides, outputs", body, **helpers)
 
 
+def vectors_in(matrices: Sequence[Tensor]) -> tuple[int, ...]:
+    """For each, the elements that one load may take; 0 if it has one number for each row."""
+    return tuple(vector_of(x.stride(0)) if x.dim() == 2 and x.stride(1) != 0 else 0 for x in matrices)
+
+
+def address_in(matrices: str, i: int, vector: int) -> str:
+    if not vector:
+        return f"{matrices}[{i}] + row * strides[{i}] + column * 0"
+    return f"{matrices}[{i}] + row * (strides[{i}] // {vector} * {vector}) + column"
+
+
 @functools.cache
-def epilogue_function(epilogue: Epilogue, varies_in_row: tuple[bool, ...]) -> Any:
-    body = []
-    for i, varies in enumerate(varies_in_row):
-        address = f"operands[{i}] + row * strides[{i}] + column * {varies:d}"
-        body.append(f"x{i} = tl.load({address}, mask, other=0).to(acc.dtype)")
+def epilogue_function(epilogue: Epilogue, vectors: tuple[int, ...]) -> Any:
+    body = [
+        f"x{i} = tl.load({address_in('operands', i, vector)}, mask, other=0).to(acc.dtype)"
+        for i, vector in enumerate(vectors)
+    ]
     body += steps_source(epilogue)
     for i, result in enumerate(epilogue.results):
         body.append(

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, cdiv, in_vectors, launch, vector_of
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ENTRIES = 1024, 64, 256
 
@@ -25,7 +25,10 @@ def sampled_dot_kernel(
     ACC: tl.constexpr,
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
+    width = in_vectors(width, VECTOR)
+    p_stride, q_stride = in_vectors(p_stride, VECTOR), in_vectors(q_stride, VECTOR)
     k = tl.program_id(0).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
     live = k < nnz
     left = p + tl.load(row + k, live, other=0).to(tl.int64)[:, None] * p_stride
@@ -46,9 +49,10 @@ def sampled_dot(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype, ou
     launch(
         sampled_dot_kernel,
         p.device,
-        triton.cdiv(row.nnz, entries),
+        cdiv(row.nnz, entries),
         *(row.ids, col.ids, row.nnz, p, p.stride(0), q, q.stride(0), width, output),
         ACC=ACCUMULATORS[acc],
         ENTRIES=entries,
         COLUMNS=columns,
+        VECTOR=vector_of(width, p.stride(0), q.stride(0)),
     )

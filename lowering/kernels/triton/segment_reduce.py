@@ -2,11 +2,16 @@
 
 A program sums a tile of rows x columns. Rows are taken as the schedule orders them, so that those of one tile
 finish together. A long row is first cut into pieces, which a launch of the same kernel sums as if they were
-rows; the row then adds its pieces. There are no atomics, so results are the same on every run.
+rows; the row then adds its pieces. Where rows are narrow, several lanes share the entries of each. There are
+no atomics, so a tile gives the same results on every run.
+
+Borrowed CSR indices serve once, so they are not worth a copy and a schedule. The kernel checks them as it
+reads them, and takes the rows as they come.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,12 +19,33 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.kernels import axis, tuning
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
-from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function
-from sparse_dispatch.lowering.kernels.triton.schedule import schedule_of
+from sparse_dispatch.lowering.kernels.index_checks import checked_axis
+from sparse_dispatch.lowering.kernels.triton.launch import (
+    ACCUMULATORS,
+    ASSERTING,
+    cdiv,
+    in_vectors,
+    launch,
+    require,
+    vector_of,
+)
+from sparse_dispatch.lowering.kernels.triton.pointwise import epilogue_function, vectors_in
+from sparse_dispatch.lowering.kernels.triton.schedule import (
+    has_pieces,
+    lanes_for,
+    new_partials,
+    piece_record,
+    read_record,
+    row_of_piece,
+    row_record,
+)
+from sparse_dispatch.lowering.torch_internals import hint_of, is_traced
 
-_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS, _UNROLL = 512, 128, 128, 4
+_TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 512, 128, 128
+LEAST_TUNED = 1 << 18  # products of entries and columns; fewer take no longer than their launch
+STOCK = "cuSPARSE"
 
 
 @triton.jit
@@ -28,42 +54,70 @@ def _add_spans(
     begin: tl.tensor,
     end: tl.tensor,
     index: tl.tensor,
+    bound: tl.tensor,
     order: tl.tensor,
     weights: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     column: tl.tensor,
     width: tl.tensor,
+    LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    longest = tl.max(end - begin)
-    done = 0
+    """Each lane takes every LANES-th entry from its own `begin`."""
+    longest, done, in_range = tl.max(end - begin), 0, begin == begin
     while done < longest:
         for step in tl.static_range(UNROLL):
-            live = done + step < end - begin
-            k = begin + done + step
+            live = done + step * LANES < end - begin
+            k = begin + done + step * LANES
             source = k if index is None else tl.load(index + k, live, other=0)
+            if bound is not None:
+                in_range &= ~live | ((source >= 0) & (source < bound))
+                live &= in_range
             term = tl.load(x + source.to(tl.int64) * x_stride + column, live & (column < width), other=0)
             term = term.to(acc.dtype)
             if weights is not None:
                 at = k if order is None else tl.load(order + k, live, other=0)
                 term *= tl.load(weights + at, live, other=0).to(acc.dtype)
             acc += term
-        done += UNROLL
+        done += UNROLL * LANES
+    if bound is not None:
+        require(in_range, "a column index is out of range")
     return acc
 
 
 @triton.jit
-def _field(spans: tl.tensor, slot: tl.tensor, NUMBER: tl.constexpr, live: tl.tensor) -> tl.tensor:
-    return tl.load(spans + slot * 5 + NUMBER, live, other=0)
+def _record_in_place(
+    offsets: tl.tensor,
+    slot: tl.tensor,
+    live: tl.tensor,
+    size: tl.tensor,
+    nnz: tl.tensor,
+    PIECE: tl.constexpr,
+    ARE_PIECES: tl.constexpr,
+) -> tl.tuple:
+    row = row_of_piece(offsets, size, slot, PIECE) if ARE_PIECES else slot
+    begin, end = tl.load(offsets + row, live, other=0), tl.load(offsets + row + 1, live, other=0)
+    valid = (begin >= 0) & (begin <= end) & (end <= nnz)
+    valid &= ((row != 0) | (begin == 0)) & ((row != size - 1) | (end == nnz))
+    require(valid | ~live, "row offsets must run from 0 to the number of entries, and not decrease")
+    begin, length = tl.where(valid, begin, 0), tl.where(valid, end - begin, 0)
+    if ARE_PIECES:
+        record = piece_record(slot, row, begin, length, PIECE)
+    else:
+        record = row_record(row, begin, length, PIECE)
+    return record
 
 
-@triton.jit(do_not_specialize=["span_count"])
+@triton.jit(do_not_specialize=["size", "count", "nnz", "bound"])
 def segment_reduce_kernel(
     spans: tl.tensor,
-    span_count: tl.tensor,
+    size: tl.tensor,
+    nnz: tl.tensor,
     index: tl.tensor,
+    bound: tl.tensor,
     order: tl.tensor,
+    count: tl.tensor,
     weights: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -73,69 +127,177 @@ def segment_reduce_kernel(
     strides: tl.tuple,
     outputs: tl.tuple,
     EPILOGUE: tl.constexpr,
+    ARE_PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
     ACC: tl.constexpr,
+    VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
+    LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
+    width, x_stride = in_vectors(width, VECTOR), in_vectors(x_stride, VECTOR)
     column_tiles = tl.cdiv(width, COLUMNS)
-    slot = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first_slot = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS
+    slot, lane = (
+        first_slot + tl.arange(0, ROWS * LANES)[:, None] // LANES,
+        tl.arange(0, ROWS * LANES)[:, None] % LANES,
+    )
     column = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live, acc = slot < span_count, tl.zeros((ROWS, COLUMNS), ACC)
-    if partials is not None:
-        first, last = _field(spans, slot, 3, live), _field(spans, slot, 4, live)
-        acc = _add_spans(acc, first, last, None, None, None, partials, width, column, width, UNROLL)
+    live, acc = slot < count, tl.zeros((ROWS * LANES, COLUMNS), ACC)
     if spans is None:  # row k has entry k alone
-        row, begin, end = slot, slot, slot + live
+        record = (slot, slot, slot + live, slot, slot)
+    elif bound is None:
+        record = read_record(spans, slot + size * ARE_PIECES, live)
     else:
-        row = _field(spans, slot, 0, live).to(tl.int64)
-        begin, end = _field(spans, slot, 1, live), _field(spans, slot, 2, live)
-    acc = _add_spans(acc, begin, end, index, order, weights, x, x_stride, column, width, UNROLL)
+        record = _record_in_place(spans, slot, live, size, nnz, PIECE, ARE_PIECES)
+    row, begin, end, first, last = record
+    if partials is not None:
+        acc = _add_spans(
+            acc, first + lane, last, None, None, None, None, partials, width, column, width, LANES, UNROLL
+        )
+    acc = _add_spans(
+        acc, begin + lane, end, index, bound, order, weights, x, x_stride, column, width, LANES, UNROLL
+    )
+    if LANES > 1:
+        acc = tl.sum(tl.reshape(acc, (ROWS, LANES, COLUMNS)), 1)
+        row = first_slot + tl.arange(0, ROWS)[:, None]
+        live = row < count
+        if bound is None:
+            row = read_record(spans, row + size * ARE_PIECES, live)[0]
     EPILOGUE(acc, row, column, live & (column < width), width, operands, strides, outputs)
 
 
+class Tile(NamedTuple):
+    rows: int
+    lanes: int
+    columns: int
+    unroll: int
+
+    @staticmethod
+    def of(columns: int, lanes: int, elements: int = _TILE_ELEMENTS) -> "Tile":
+        rows = max(min(elements // columns, _MOST_ROWS) // lanes, 1)
+        return Tile(rows, lanes, columns, 4 if lanes == 1 else 2)
+
+
+@functools.cache
+def tiles_for(width: int) -> tuple[Tile, ...]:
+    """The default, and then tiles for longer rows, and for shorter ones."""
+    columns = triton.next_power_of_2(min(width, _MOST_COLUMNS))
+    for_long_rows = Tile.of(columns, min(max(128 // columns, 4), 32))
+    for_short_rows = Tile.of(columns, 1, 2 * _TILE_ELEMENTS)._replace(unroll=2)
+    return Tile.of(columns, lanes_for(columns)), for_long_rows, for_short_rows
+
+
+class Rows(NamedTuple):
+    """A pattern as the kernel reads it. The first six are its arguments."""
+
+    spans: Tensor | None  # a schedule, or offsets that are not checked if there is a `bound`
+    size: int
+    nnz: int
+    ids: Tensor | None
+    bound: int | None
+    order: Tensor | None
+    offsets: Tensor | None
+    pieces: int
+
+    @staticmethod
+    def of(row: Axis, col: Axis) -> "Rows":
+        if row.stored is None:
+            return Rows(None, row.size, row.nnz, row.grouped_ids(col), None, None, None, 0)
+        (offsets, order), ids = row.grouping, row.grouped_ids(col)
+        return Rows(row.schedule, row.size, row.nnz, ids, None, order, offsets, row.piece_count)
+
+    @staticmethod
+    def in_place(offsets: Tensor, ids: Tensor, columns: int) -> "Rows":
+        nnz = ids.size(0)
+        return Rows(offsets, offsets.size(0) - 1, nnz, ids, columns, None, offsets, nnz // axis.PIECE)
+
+
 def sum_segments(
-    row: Axis,
-    col: Axis,
+    rows: Rows,
     weights: Tensor | None,
     x: Tensor,
     acc: torch.dtype,
+    tile: Tile,
     epilogue: Any,
-    arguments: tuple[Any, Any, Any],
-    whole_rows: bool = False,
+    *arguments: Any,
 ) -> None:
     """Hands the sums to a Triton function, with `arguments` as its operands, strides and outputs."""
-    width, order = x.size(1), None if row.stored is None else row.grouping.order
-    columns = triton.next_power_of_2(width if whole_rows else min(width, _MOST_COLUMNS))
-    rows = min(max(_TILE_ELEMENTS // columns, 1), _MOST_ROWS)
-    product = (row.grouped_ids(col), order, weights, x, x.stride(0))
+    device, width, stride, partials = x.device, x.size(1), x.stride(0), None
+    constants = {
+        "PIECE": axis.PIECE,
+        "ACC": ACCUMULATORS[acc],
+        "VECTOR": vector_of(width, stride),
+        "ROWS": tile.rows,
+        "LANES": tile.lanes,
+        "COLUMNS": tile.columns,
+        "UNROLL": tile.unroll,
+        **({} if rows.bound is None else ASSERTING),
+    }
 
-    def sum_spans(spans: Tensor | None, partials: Tensor | None, then: Any, arguments: Any) -> None:
-        count = row.size if spans is None else len(spans)
+    def run(count: int, then: Any, are_pieces: int, *rest: Any) -> None:
+        programs = cdiv(count, tile.rows) * cdiv(width, tile.columns)
+        given = *rows[:6], count, weights, x, stride, *rest
         launch(
-            segment_reduce_kernel,
-            x.device,
-            triton.cdiv(count, rows) * triton.cdiv(width, columns),
-            *(spans, count, *product, partials, width, *arguments),
-            EPILOGUE=then,
-            ACC=ACCUMULATORS[acc],
-            ROWS=rows,
-            COLUMNS=columns,
-            UNROLL=1 if spans is None else _UNROLL,
+            segment_reduce_kernel, device, programs, *given, EPILOGUE=then, ARE_PIECES=are_pieces, **constants
         )
 
-    if row.stored is None:
-        return sum_spans(None, None, epilogue, arguments)
-    schedule, partials = schedule_of(row), None
-    if len(schedule.pieces):
-        partials = x.new_empty((len(schedule.pieces), width), dtype=acc)
-        sum_spans(schedule.pieces, None, epilogue_function(IDENTITY, ()), ((), (), (partials,)))
-    sum_spans(schedule.rows, partials, epilogue, arguments)
+    if has_pieces(rows.pieces):
+        partials = new_partials(x, rows.pieces, width, acc)
+        run(rows.pieces, _STORE, 1, None, width, (), (), (partials,))
+    run(rows.size, epilogue, 0, partials, width, *arguments)
 
 
-def segment_reduce(
-    row: Axis,
-    col: Axis,
+_STORE = epilogue_function(IDENTITY, ())
+
+
+def _by_stock(rows: Rows, weights: Tensor, x: Tensor, output: Tensor) -> None:
+    offsets, ids, shape = rows.offsets, rows.ids, (rows.size, x.size(0))
+    assert offsets is not None and ids is not None
+    if rows.bound is not None:  # cuSPARSE checks nothing
+        offsets = checked_axis(offsets, shape[0], rows.nnz, True, "row", False, False).stored
+        ids = checked_axis(ids, shape[1], rows.nnz, False, "column", False, False).stored
+    values = weights.detach() if rows.order is None else weights.detach().index_select(0, rows.order)
+    matrix = torch.sparse_csr_tensor(
+        offsets.int(), ids.int(), values, shape, device=x.device, check_invariants=False
+    )
+    torch.mm(matrix, x.detach(), out=output)
+
+
+def _suits_stock(rows: Rows, weights: Tensor | None, x: Tensor, acc: torch.dtype) -> bool:
+    """It would sum half precision in half precision, and refuses more entries than elements."""
+    if is_traced(x) or weights is None or rows.ids is None or not weights.dtype == x.dtype == acc:
+        return False
+    return max(rows.nnz, rows.size, x.size(0)) < 2**31 and rows.nnz <= rows.size * x.size(0)
+
+
+def _multiply(rows: Rows, weights: Any, x: Tensor, acc: torch.dtype, output: Tensor, way: Any) -> None:
+    if way is STOCK:
+        return _by_stock(rows, weights, x, output)
+    sum_segments(rows, weights, x, acc, way, _STORE, (), (), (output,))
+
+
+def way_for(rows: Rows, weights: Tensor | None, x: Tensor, acc: torch.dtype, is_plain: bool = False) -> Any:
+    """A tile, or STOCK if the product `is_plain`. Trials have no epilogue, and write to scratch memory."""
+    tiles = tiles_for(width := int(x.size(1)))
+    if rows.spans is None:
+        return Tile.of(tiles[0].columns, 1)._replace(unroll=1)
+    size, nnz = hint_of(rows.size) or 1, hint_of(rows.nnz) or 0
+    if nnz * width < LEAST_TUNED:
+        return tiles[0]
+    ways = (*tiles, STOCK) if is_plain and _suits_stock(rows, weights, x, acc) else tiles
+    kind = rows.bound is None, rows.order is None, x.dtype, None if weights is None else weights.dtype
+    problem = "segment_reduce", len(ways), width, nnz.bit_length() // 2, (nnz // size).bit_length(), *kind
+
+    def try_out(way: Any) -> None:
+        _multiply(rows, weights, x, acc, x.new_empty((size, width)), way)
+
+    return tuning.quickest_of(x.device, problem, ways, None if is_traced(x) else try_out)
+
+
+def reduce_rows(
+    rows: Rows,
     weights: Tensor | None,
     x: Tensor,
     acc: torch.dtype,
@@ -143,6 +305,22 @@ def segment_reduce(
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
-    function = epilogue_function(epilogue, tuple(t.stride(1) == 1 for t in operands))
-    strides = tuple(t.stride(0) for t in operands)
-    sum_segments(row, col, weights, x, acc, function, (tuple(operands), strides, tuple(outputs)))
+    if epilogue is IDENTITY:
+        way = way_for(rows, weights, x, acc, is_plain=outputs[0].dtype == x.dtype)
+        return _multiply(rows, weights, x, acc, outputs[0], way)
+    function, strides = (
+        epilogue_function(epilogue, vectors_in(operands)),
+        tuple(t.stride(0) for t in operands),
+    )
+    tile = way_for(rows, weights, x, acc)
+    sum_segments(rows, weights, x, acc, tile, function, tuple(operands), strides, tuple(outputs))
+
+
+def segment_reduce(row: Axis, col: Axis, *rest: Any) -> None:
+    reduce_rows(Rows.of(row, col), *rest)
+
+
+def segment_reduce_in_place(
+    offsets: Tensor, ids: Tensor, weights: Tensor | None, x: Tensor, *rest: Any
+) -> None:
+    reduce_rows(Rows.in_place(offsets, ids, x.size(0)), weights, x, *rest)

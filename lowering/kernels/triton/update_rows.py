@@ -6,15 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.ir.epilogue import Epilogue
 from sparse_dispatch.lowering.ir.updates import Rule, Update, needs_whole_rows, program_of
 from sparse_dispatch.lowering.kernels.axis import Axis, Grouping
 from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
-from sparse_dispatch.lowering.kernels.triton.pointwise import jit_from_body, steps_source
-from sparse_dispatch.lowering.kernels.triton.segment_reduce import sum_segments
+from sparse_dispatch.lowering.kernels.triton.launch import cdiv
+from sparse_dispatch.lowering.kernels.triton.pointwise import (
+    address_in,
+    jit_from_body,
+    steps_source,
+    vectors_in,
+)
+from sparse_dispatch.lowering.kernels.triton.segment_reduce import Rows, Tile, sum_segments, way_for
 from sparse_dispatch.lowering.kernels.triton.update_dense import (
     decoded,
     encoded,
@@ -22,29 +30,56 @@ from sparse_dispatch.lowering.kernels.triton.update_dense import (
     round_stochastically,
 )
 
+# A rule that takes means over a row has all of it in one tile. Wider ones would spill, so they are cut.
+_WIDEST_TILE, _CUT = 2048, 512
+
+
+def _means_in(program: Epilogue) -> list[int]:
+    return [n for n, step in enumerate(program.steps) if step.operation == "row_mean"]
+
 
 @functools.cache
 def _epilogue(
     rule: Rule,
-    varies_in_row: tuple[bool, ...],
+    vectors: tuple[int, ...],
     loaded: tuple[bool, ...],
     grouped: bool,
     stochastic: bool,
     may_skip: bool,
+    cuts: int = 0,
+    stage: int | None = None,
 ) -> Any:
     """It writes the tables. Its operands are the runs' offsets and the sorted ids, the scalars that are
     `loaded`, and what says whether to skip.
 
     After the tables' strides come the scalars, the seed and the number of rows.
+
+    With `cuts` tiles to a row, the last operand holds notes: each tile's share of each mean, and of each
+    table that has one number for the row. Launches before the last only note the mean at the step `stage`.
     """
 
     def number(i: int) -> str:
-        at = len(varies_in_row) + 2 * i
+        at = len(vectors) + 2 * i
         return f"decoded(strides[{at}], strides[{at + 1}])"
 
     scalars, operands = len(loaded), (f"tl.load(operands[{i}])" for i in itertools.count(2 * grouped))
-    program = program_of(rule, len(varies_in_row), scalars)
-    body = [f"s{i} = {next(operands) if loaded[i] else number(i)}.to(acc.dtype)" for i in range(scalars)]
+    program = program_of(rule, len(vectors), scalars)
+    noted = [f"t{n}" for n in _means_in(program)] + [
+        f"x{i}" for i, vector in enumerate(vectors) if not vector
+    ]
+
+    def notes(name: str) -> str:
+        last = 2 * grouped + sum(loaded) + may_skip
+        return f"operands[{last}] + (slot * {len(noted)} + {noted.index(name)}) * {cuts}"
+
+    def note(name: str) -> str:
+        return f"tl.store({notes(name)} + column // {_CUT}, {name}, mask & (column % {_CUT} == 0))"
+
+    def total(name: str) -> str:
+        return f"{name} = tl.sum(tl.load({notes(name)} + cut, has_cut, other=0), 1, keep_dims=True)"
+
+    body = ["slot = row"]
+    body += [f"s{i} = {next(operands) if loaded[i] else number(i)}.to(acc.dtype)" for i in range(scalars)]
     if may_skip:
         body.append(f"mask = mask & ({next(operands)} + row * 0 == 0)")
     if grouped:
@@ -55,15 +90,29 @@ def _epilogue(
             f"mask = mask & has_terms & (row < {number(scalars + 1)}.to(tl.int64))",
         ]
     body.append("first = mask & (column == 0)")
-    places = [
-        (f"outputs[{i}] + row * strides[{i}] + column * {varies:d}", "mask" if varies else "first")
-        for i, varies in enumerate(varies_in_row)
-    ]
-    for i, ((address, mask), varies) in enumerate(zip(places, varies_in_row, strict=True)):
+    if cuts:
+        body += [
+            f"cut = tl.arange(0, {triton.next_power_of_2(cuts)})[None, :]",
+            f"has_cut = (cut < {cuts}) & (tl.max(mask.to(tl.int32), 1, keep_dims=True) > 0)",
+        ]
+    places = [(address_in("outputs", i, v), "mask" if v else "first") for i, v in enumerate(vectors)]
+    for i, ((address, mask), vector) in enumerate(zip(places, vectors, strict=True)):
         # The one lane that will store a row's number loads it, so no other can read it after the store.
         value = f"tl.load({address}, {mask}, other=0).to(acc.dtype)"
-        body.append(f"x{i} = {value if varies else f'tl.sum({value}, 1, keep_dims=True)'}")
-    body += steps_source(program)
+        if vector or not cuts:
+            body.append(f"x{i} = {value if vector else f'tl.sum({value}, 1, keep_dims=True)'}")
+        elif stage == _means_in(program)[0]:
+            body += [
+                f"x{i} = {value}",
+                note(f"x{i}"),
+                f"x{i} = tl.load({address}, mask, other=0).to(acc.dtype)",
+            ]
+        else:
+            body.append(total(f"x{i}"))
+    for n, line in enumerate(steps_source(program)):
+        if n == stage:
+            return jit_from_body([*body, line, note(f"t{n}")], decoded=decoded)
+        body.append(total(f"t{n}") if cuts and f"t{n}" in noted else line)
     for i, ((address, mask), result) in enumerate(zip(places, program.results, strict=True)):
         dtype = f"outputs[{i}].dtype.element_ty"
         if stochastic and i == 0:
@@ -101,17 +150,21 @@ def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None
     ):
         rows = len(tables[0])
         row, runs = (Axis(None, rows, rows, col.device), ()) if ids is None else _runs(ids, rows)
-        varies_in_row = tuple(t.dim() == 2 for t in tables)
         loaded = tuple(isinstance(x, Tensor) for x in scalars)
         numbers = encoded([*(0 if isinstance(x, Tensor) else x for x in scalars), seed or 0, rows])
         runs += tuple(x for x in (*scalars, skip) if isinstance(x, Tensor))
-        sum_segments(
-            row,
-            col,
-            terms.weights,
-            terms.x,
-            acc,
-            _epilogue(rule, varies_in_row, loaded, ids is not None, seed is not None, skip is not None),
-            (runs, (*(t.stride(0) for t in tables), *numbers), tuple(tables)),
-            whole_rows=needs_whole_rows(program_of(rule, len(tables), len(scalars))),
-        )
+        segments, (_, _, weights, x) = Rows.of(row, col), terms
+        program, width, vectors = program_of(rule, len(tables), len(scalars)), x.size(1), vectors_in(tables)
+        strides = (*(t.stride(0) for t in tables), *numbers)
+        cuts, stages = 0, []
+        if not needs_whole_rows(program):
+            tile = way_for(segments, weights, x, acc)
+        elif width <= _WIDEST_TILE:
+            tile = Tile.of(triton.next_power_of_2(width), 1)
+        else:
+            tile, cuts, stages = Tile.of(_CUT, 1), cdiv(width, _CUT), _means_in(program)
+            runs = (*runs, x.new_empty((row.size, len(stages) + vectors.count(0), cuts), dtype=acc))
+        form = rule, vectors, loaded, ids is not None, seed is not None, skip is not None, cuts
+        for stage in (*stages, None):
+            epilogue = _epilogue(*form, stage)
+            sum_segments(segments, weights, x, acc, tile, epilogue, runs, strides, tuple(tables))

@@ -7,19 +7,20 @@ import torch.nn.functional as F
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.primitives.indices import _CHECK
+from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from support import close, message_of, run_python
 
 
 @pytest.mark.parametrize("bad", [-1, 5, 2**32 + 1, -(2**62)])
-def test_a_bad_id_fails_and_is_never_copied(interpreted, monkeypatch, bad):
+def test_a_bad_id_fails(interpreted, bad):
     ids = torch.arange(1200) % 5
     ids[1100] = bad
     message = message_of(RuntimeError, axis_of, ids[::2], 5, 600, False, "row")
-    assert message == "a row index is out of range for a dimension of size 5"
-    monkeypatch.setattr(
-        "sparse_dispatch.lowering.kernels.triton.asserted_copy.assert_in_graph", lambda *_: None
-    )
-    assert torch.equal(axis_of(ids, 5, 1200, False, "row").stored.long(), ids.where(ids != bad, 0))
+    assert "device-side assertion: a row index is out of range" in message
+    entries = Entries(torch.tensor([0, 1090, 1200]), ids, "csr")  # which the product checks as it reads
+    message = message_of(RuntimeError, segment_reduce, entries, None, torch.ones(5, 3), 2)
+    assert "device-side assertion: a column index is out of range" in message
 
 
 def test_ids_from_the_end(interpreted):
@@ -33,7 +34,9 @@ def test_ids_from_the_end(interpreted):
 )
 def test_bad_offsets(interpreted, offsets):
     message = message_of(RuntimeError, axis_of, torch.tensor(offsets), 3, 4, True, "row")
-    assert message == "row offsets must run from 0 to the number of entries, 4, and not decrease"
+    assert "row offsets must run from 0 to the number of entries, and not decrease" in message
+    entries = Entries(torch.tensor(offsets), torch.arange(4), "csr")
+    assert "row offsets must run" in message_of(RuntimeError, segment_reduce, entries, None, torch.ones(4), 3)
 
 
 @pytest.mark.parametrize(

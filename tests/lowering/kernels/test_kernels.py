@@ -181,7 +181,9 @@ def every_operation(g, table, by_element, by_row, rate):
 
 
 @every_float
-@pytest.mark.parametrize(("width", "grouped"), [(1, True), (23, True), (150, True), (23, False)])
+@pytest.mark.parametrize(
+    ("width", "grouped"), [(1, True), (23, True), (150, True), (23, False), (2100, True)]
+)
 def test_update_rows(target, dtype, width, grouped):
     def random(*shape):
         return torch.randn(shape, device=target.device).to(dtype)
