@@ -101,10 +101,13 @@ def forward_and_backward(model: nn.Module, *inputs: Tensor) -> Step:
     return lambda: torch.autograd.grad(compiled(*inputs), parameters, upstream)
 
 
-@row("CSR @ dense, eager")
-def product() -> tuple[Step, Budget]:
-    a, x, launches = sd.wrap(adjacency()), torch.randn(NODES, WIDTH), 3
+def product(a: Tensor) -> tuple[Step, Budget]:
+    x, launches = torch.randn(NODES, WIDTH), 3
     return lambda: a @ x, Budget(launches, sorts=0, microseconds=3 * launches * bare_launch_microseconds())
+
+
+row("CSR @ dense, eager, borrowed indices")(lambda: product(sd.wrap(adjacency())))
+row("CSR @ dense, eager, owned indices")(lambda: product(sd.wrap(adjacency()).clone()))
 
 
 class GCN(nn.Module):

@@ -40,7 +40,6 @@ class Axis:
     entry, or offsets if `compressed`. None means that entry k has id k.
     """
 
-    shares_derived = True  # between kernels; Inductor's CUDA graphs let only their outputs outlive them
     _derived: "weakref.WeakKeyDictionary[Axis, dict[Hashable, Any]] | None" = None
 
     def __init__(
@@ -121,6 +120,17 @@ class Axis:
             if order is None
             else self.derive("ids", other, lambda: other.ids.index_select(0, order))
         )
+
+
+class PreparedAxis(Axis):
+    """One whose derived arrays a graph has computed; see Note [Prepared patterns]."""
+
+    visited: Tensor | None = None  # its ids, in the order of the grouping of the kernel's first axis
+
+    def grouped_ids(self, other: Axis) -> Tensor | None:
+        if isinstance(other, PreparedAxis) and other.visited is not None:
+            return other.visited
+        return super().grouped_ids(other)
 
 
 def derived_from(axes: Sequence[Axis], key: Hashable, compute: Callable[[], T]) -> T:

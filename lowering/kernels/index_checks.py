@@ -13,8 +13,12 @@ from torch import Tensor
 from sparse_dispatch.lowering.dtypes import INDICES, index_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError, PatternError
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.indices import copy_if_valid
+from sparse_dispatch.lowering.kernels.indices import copy_if_valid, offsets_of
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
+
+NO_LONGER_SORTED = (
+    "indices known as sorted and distinct no longer are; make the sparse tensor from a copy of them"
+)
 
 
 def ids_or_error(
@@ -67,6 +71,21 @@ def checked_offsets(
     problem = f"{name} offsets must run from 0 to the number of entries, and not decrease"
     copy: Tensor = kernels_on(offsets.device).asserted_copy(offsets, nnz + 1, dtype, problem, "offsets")
     return copy
+
+
+def as_offsets(ids: Axis) -> Axis:
+    """The same axis as offsets. On a GPU, ids that are not sorted fail a device-side assertion."""
+
+    def compute() -> Axis:
+        if runs_triton(ids.device):
+            kernels_on(ids.device).assert_increasing([ids.ids], None, NO_LONGER_SORTED, strictly=False)
+        elif not ids.in_order:
+            raise PatternError(NO_LONGER_SORTED)
+        axis = Axis(offsets_of(ids.ids, ids.size, index_dtype(ids.nnz)), ids.size, ids.nnz, ids.device, True)
+        axis.ids = ids.ids
+        return axis
+
+    return ids.derive("compressed", ids, compute)
 
 
 def checked_axis(

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.kernels import streams
-from sparse_dispatch.lowering.kernels.axis import Axis
+from sparse_dispatch.lowering.kernels.axis import Axis, PreparedAxis
 from sparse_dispatch.lowering.kernels.index_checks import checked_axis
 from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.torch_internals import (
@@ -27,7 +27,7 @@ from sparse_dispatch.lowering.torch_internals import (
 )
 
 T = TypeVar("T")
-_AXES, _NOTES = "sparse_dispatch_axes", "sparse_dispatch_notes"
+_AXES, _NOTES, _DERIVED = "sparse_dispatch_axes", "sparse_dispatch_notes", "derived"
 _MOST_NOTES = 16  # for one storage, which may have many slices
 # The latest few copies outlive their originals, for models that rebuild equal indices on every step.
 _MOST_RECENT, _MOST_RECENT_ENTRIES = 8, 1 << 24
@@ -60,6 +60,13 @@ def owned_with(axis: Axis, equal: Tensor | None = None) -> Tensor:
     """An owned alias of the axis's indices, or of `equal` ones, which would form a cycle with it."""
     alias: Tensor = (axis.stored if equal is None else equal).detach()  # type: ignore[union-attr]
     alias.__dict__[_AXES] = {_kind(axis.size, axis.nnz, axis.compressed, axis.device): axis}
+    return alias
+
+
+def with_derived(checked: Tensor, **derived: Any) -> Tensor:
+    """An alias for one kernel, whose PreparedAxis has these attributes."""
+    alias = checked.detach()
+    alias.__dict__[_AXES] = {_DERIVED: {name: x for name, x in derived.items() if x is not None}}
     return alias
 
 
@@ -110,10 +117,12 @@ def axis_of(
     if axes and runs_cpp(indices) and (axis := axes.get((size, nnz, compressed, None))):  # it has no streams
         return axis  # type: ignore[no-any-return]
     device = indices.device
+    if axes is not None and _DERIVED in axes:
+        vars(given := PreparedAxis(indices, size, nnz, device, compressed)).update(axes[_DERIVED])
+        return given
     if axes is not None and (axis := axes.get(kind := _kind(size, nnz, compressed, device))):
         # What a capture derives is written only by a replay.
-        is_shared = axis.shares_derived and not streams.is_capturing(device)
-        return axis if is_shared else Axis(axis.stored, size, nnz, device, compressed)
+        return Axis(axis.stored, size, nnz, device, compressed) if streams.is_capturing(device) else axis
     if axes is None and not runs_triton(device):
         return _copy_of(indices, size, nnz, compressed, name, from_end)
     axis = checked_axis(indices, size, nnz, compressed, name, from_end, wait)

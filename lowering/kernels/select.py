@@ -14,6 +14,7 @@ from sparse_dispatch.lowering.dtypes import FLOATS
 
 _PACKAGES = {"cpu": "cpu", "cuda": "triton"}
 _KEPT_WITH = {
+    "prepared_rows": "segment_reduce",
     "segment_reduce_in_place": "segment_reduce",
     "sampled_sparse_dot": "sparse_product",
     "prepare_update": "update_rows",

@@ -71,11 +71,11 @@ def _write(file: Path, choice: str) -> None:
 
 
 def quickest_of(
-    device: torch.device, problem: Hashable, candidates: Sequence[T], try_out: Callable[[T], object] | None
+    device: torch.device, problem: Hashable, candidates: Sequence[T], try_out: Callable[[T], object]
 ) -> T:
     """The first candidate is the default. `try_out` runs many times, so it must change nothing.
 
-    Without it, or while a CUDA graph is captured, only an earlier choice can replace the default. Under
+    While a CUDA graph is captured, only an earlier choice can replace the default. Under
     deterministic algorithms nothing does, since candidates may round differently.
     """
     if (timer := timer_for(device)) is None or torch.are_deterministic_algorithms_enabled():
@@ -86,7 +86,7 @@ def quickest_of(
         if repr(candidate) == _chosen[key]:
             return candidate
     best, least = candidates[0], float("inf")
-    if try_out is None or streams.is_capturing(device):
+    if streams.is_capturing(device):
         return best
     try:
         for candidate in candidates:

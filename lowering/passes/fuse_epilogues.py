@@ -91,7 +91,7 @@ def _fuse(graph: Graph, root: Node, acc: torch.dtype, replace: Callable[..., lis
 def _outputs_of(
     graph: Graph, like: Node, target: Any, args: Any, examples: list[Tensor], first: int = 0
 ) -> list[Node]:
-    call = graph.call_function(target, args)
+    call = graph.call_function(target, args, dict(like.kwargs))
     call.meta = {**like.meta, "val": examples}
     return [graph.call_function(operator.getitem, (call, n)) for n in range(first, len(examples))]
 

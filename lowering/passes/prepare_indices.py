@@ -3,7 +3,8 @@
 before:  y = segment_reduce(row, col, ...); z = segment_reduce(col, row, ...)
 after:   r = prepare(row); c = prepare(col); y = segment_reduce(r, c, ...); z = segment_reduce(c, r, ...)
 
-The partitioner hands the results to backward, which so reads the indices that forward saw.
+The partitioner hands the results to backward, which so reads the indices that forward saw. On a GPU the
+kernels also get what they would derive from them; see Note [Prepared patterns].
 """
 
 import operator
@@ -14,6 +15,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from sparse_dispatch.lowering.ir.edge_program import parse
+from sparse_dispatch.lowering.kernels.axis import PIECE
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.passes.edges.forms import is_backward, plain, shape_of, value_of
 from sparse_dispatch.lowering.primitives import (
@@ -26,6 +29,7 @@ from sparse_dispatch.lowering.primitives import (
     segment_reduce,
 )
 from sparse_dispatch.lowering.primitives.edge_program import IDS, OFFSETS
+from sparse_dispatch.lowering.primitives.indices import CLAIMED_OFFSETS
 from sparse_dispatch.lowering.torch_internals import storage_of, surely, uses_cuda_graphs
 
 
@@ -50,6 +54,10 @@ def _call(user: Node, target: Any, *args: Any) -> Any:
     for given in user.graph.find_nodes(op="placeholder") if isinstance(value, torch.SymInt) else ():
         if isinstance(size := given.meta.get("val"), torch.SymInt) and plain(size) == plain(value):
             return given
+    return _before(user, target, args, value)
+
+
+def _before(user: Node, target: Any, args: Any, value: Any) -> Node:
     with user.graph.inserting_before(user):
         node = user.graph.call_function(target, args)
     node.meta = {key: user.meta[key] for key in ("partitioner_tag", "stack_trace") if key in user.meta}
@@ -93,8 +101,15 @@ def _uses(node: Node) -> Iterator[_Use | None]:
             yield indices and _Use(indices, OFFSETS if layout == compressed else IDS, size, nnz, name)
 
 
+def _source(use: _Use) -> _Use:
+    """Offsets of sorted ids are prepared from those ids, so that all uses share them."""
+    if use.indices.target is CLAIMED_OFFSETS:
+        return use._replace(indices=use.indices.all_input_nodes[0], form=prepare.SORTED_IDS)
+    return use
+
+
 def _contents(use: _Use) -> Hashable:
-    x = value_of(use.indices)
+    x = value_of((use := _source(use)).indices)
     sizes = x.storage_offset(), x.stride(0), *_example((use.size, use.nnz))
     return storage_of(x), x.dtype, shape_of(use.indices)[0], use.form, *map(plain, sizes)
 
@@ -107,12 +122,54 @@ def _checks_as_it_reads(node: Node) -> bool:
     )
 
 
+def _dtype_for(*largest: Any) -> torch.dtype:
+    return torch.int32 if all(surely(number < 2**31) for number in largest) else torch.int64
+
+
 def _prepared(user: Node, use: _Use) -> Node:
-    largest = _example(use.nnz if use.form == OFFSETS else use.size)
-    dtype = torch.int32 if surely(largest < 2**31) else torch.int64
+    dtype = _dtype_for(_example(use.nnz if use.form == OFFSETS else use.size))
     may_keep = not (runs_triton(value_of(use.indices).device) and uses_cuda_graphs())
-    prepared: Node = _call(user, prepare.OPERATOR, *use, dtype, may_keep)
+    prepared: Node = _call(user, prepare.OPERATOR, *_source(use), dtype, may_keep)
     return prepared
+
+
+def _is_grouped(node: Node) -> bool:
+    """Whether its kernel takes the entries row by row."""
+    if node.target is edge_program.OPERATOR:
+        return not parse(node.args[0]).is_map  # type: ignore[arg-type]
+    return node.target not in (sampled_dot.OPERATOR, sampled_blocks.OPERATOR)
+
+
+def _add_derived(uses: dict[Node, list[_Use | None]]) -> None:
+    """The uses are of prepared indices. Each array is computed once, before the first kernel to read it."""
+    grouped = {node: found[0] for node, found in uses.items() if found[0] and _is_grouped(node)}
+    scheduled = {use.indices for node, use in grouped.items() if node.target is not block_linear.OPERATOR}
+
+    groupings: dict[Node, list[Any]] = {}
+    lists: dict[tuple[Node, Node | None], Node] = {}
+
+    def grouping(node: Node, use: _Use) -> list[Any]:
+        is_scheduled, arrays = use.indices in scheduled, []
+        if is_scheduled or use.form != OFFSETS:
+            dtype = _dtype_for(_example(use.size), _example(use.nnz) + PIECE)
+            call = _call(node, prepare.GROUP_IDS, *use[:4], dtype, is_scheduled)
+            arrays = [_before(node, operator.getitem, (call, n), x) for n, x in enumerate(call.meta["val"])]
+        return [use.indices, None] * (use.form == OFFSETS) + arrays + [None] * (not is_scheduled)
+
+    def listed(node: Node, use: _Use | None, order: Node | None) -> Node | None:
+        if use is None or (order is None and use.form != OFFSETS):
+            return None
+        if (key := (use.indices, order)) not in lists:
+            lists[key] = _call(node, prepare.LIST_IDS, *use[:4], _dtype_for(_example(use.size)), order)
+        return lists[key]
+
+    for node, found in uses.items():
+        if (first := grouped.get(node)) is None:
+            arrays = [None, None, None, listed(node, found[0], None)]
+        else:
+            groupings[first.indices] = groupings.get(first.indices) or grouping(node, first)
+            arrays = [*groupings[first.indices], None]
+        node.update_kwarg("prepared", arrays + [listed(node, use, arrays[1]) for use in found[1:]])
 
 
 def prepare_indices(graph: Graph) -> None:
@@ -124,6 +181,7 @@ def prepare_indices(graph: Graph) -> None:
         if is_backward(node) or not _checks_as_it_reads(node)
     }
     prepared: dict[Hashable, Node] = {}
+    on_gpu: dict[Node, list[_Use | None]] = {}
     for node, found in uses.items():
         indices = [use and use.indices for use in found]
         for place, use in enumerate(found):
@@ -134,5 +192,11 @@ def prepare_indices(graph: Graph) -> None:
             node.args = (node.args[0], indices, forms, *node.args[3:])
         else:
             node.args = (*indices, *node.args[2:])
+        if any(use and runs_triton(value_of(use.indices).device) for use in found):
+            on_gpu[node] = [
+                use and use._replace(indices=x, form=OFFSETS if use.form == OFFSETS else IDS)  # type: ignore[arg-type]
+                for use, x in zip(found, indices, strict=True)
+            ]
+    _add_derived(on_gpu)
     if uses:
         graph.eliminate_dead_code()

@@ -15,10 +15,10 @@ from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
-from sparse_dispatch.lowering.primitives.library import define, needs_autograd, quickest
+from sparse_dispatch.lowering.primitives.library import define_on_pattern, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import Function, surely
 
@@ -65,10 +65,10 @@ def _implementation(
     if count != rows.nnz:
         raise OperandError(f"block_linear: there are {count} blocks for {rows.nnz} entries")
     output = _empty_result(x, outputs, by_column, dtype)
-    if not (count and output.numel()):
+    if count == 0 or output.numel() == 0:
         return output.zero_() if bias is None else output.copy_(bias)
     acc = accumulation_dtype(x.dtype, blocks.dtype)
-    if height == breadth == 1 and is_dense_enough(outputs, columns.size, count):
+    if runs_cpp(x) and height == breadth == 1 and is_dense_enough(outputs, columns.size, count):
         weights = blocks[:, 0, 0].contiguous()
         if ran_densely(rows, columns, weights, x, bias, acc, output, in_panels=True):
             return output
@@ -76,7 +76,7 @@ def _implementation(
     return output
 
 
-OPERATOR = define(
+OPERATOR = define_on_pattern(
     "block_linear(Tensor row, Tensor col, str layout, Tensor blocks, Tensor x, Tensor? bias, SymInt outputs, "
     "bool by_column, ScalarType dtype) -> Tensor",
     _implementation,

@@ -29,7 +29,7 @@ from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu.edge_program import Launch
 from sparse_dispatch.lowering.kernels.ownership import axis_of
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp
-from sparse_dispatch.lowering.primitives.library import define
+from sparse_dispatch.lowering.primitives.library import define_on_pattern
 from sparse_dispatch.lowering.primitives.matrix import Entries, broadcast_operand, with_epilogue
 from sparse_dispatch.lowering.torch_internals import empty_on_cpu, guard_for
 
@@ -141,7 +141,7 @@ def _implementation(
     # A number may come as a tensor on the CPU.
     operands = [x.contiguous() if x.dim() else x.to(like.device) for x in operands]
     _check(program, axes, nnz, operands)
-    widths, rows = tuple(widths_of(program, heads, operands)), nnz if program.is_map else sizes[0]
+    widths, rows = tuple(map(int, widths_of(program, heads, operands))), nnz if program.is_map else sizes[0]
     outputs = _new_outputs(program, _result_shapes(program, widths), like, rows, heads, dtypes)
     if outputs[-1].numel():
         extras = [broadcast_operand(x, outputs[-1].shape, like.device) for x in epilogue_operands]
@@ -160,7 +160,7 @@ def _fake(text: str, indices: Any, forms: Any, sizes: Any, nnz: int, heads: int,
     return _new_outputs(program, shapes, [*indices, *operands][0], rows, heads, dtypes)
 
 
-OPERATOR = define(
+OPERATOR = define_on_pattern(
     "edge_program(str program, Tensor[] indices, str[] forms, SymInt[] sizes, SymInt nnz, SymInt heads, "
     "Tensor[] operands, ScalarType acc, str epilogue, Tensor[] epilogue_operands, str[] dtypes) -> Tensor[]",
     _implementation,

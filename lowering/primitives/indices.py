@@ -12,9 +12,14 @@ from sparse_dispatch.lowering.kernels import indices as index_kernels
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.axis import Axis, strictly_increasing
 from sparse_dispatch.lowering.kernels.cpu.is_increasing import is_increasing
-from sparse_dispatch.lowering.kernels.index_checks import checked_offsets, ids_or_error
+from sparse_dispatch.lowering.kernels.index_checks import (
+    NO_LONGER_SORTED,
+    as_offsets,
+    checked_offsets,
+    ids_or_error,
+)
 from sparse_dispatch.lowering.kernels.indices import offsets_of
-from sparse_dispatch.lowering.kernels.ownership import axes_of, notes_on
+from sparse_dispatch.lowering.kernels.ownership import axes_of, axis_of, notes_on, owned_with, unobserved
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.torch_internals import (
@@ -25,7 +30,6 @@ from sparse_dispatch.lowering.torch_internals import (
 )
 
 _FALSE_CLAIM = "is_coalesced=True was given for indices that are unsorted or hold duplicates"
-_CHANGED = "indices known as sorted and distinct no longer are; make the sparse tensor from a copy of them"
 
 
 def _is_coalesced(axes: list[Axis], compressed: int | None) -> bool:
@@ -62,7 +66,7 @@ def _check_on_gpu(
     if wait:
         held = notes[claim] = coalesced and _is_coalesced(axes, compressed)
     elif held := coalesced and held is not False:
-        kernels_on(device).assert_increasing(indices, compressed, _CHANGED)
+        kernels_on(device).assert_increasing(indices, compressed, NO_LONGER_SORTED)
     return bool(held)
 
 
@@ -115,6 +119,25 @@ compress_ids = define(
     lambda ids, size: ids.new_empty(size + 1, dtype=torch.int64),
 )
 
+
+def _rows_as_offsets(ids: Tensor, size: int) -> Axis:
+    return as_offsets(axis_of(ids, size, ids.numel(), False, "row"))
+
+
+# The same on a GPU, for ids that are only claimed to be sorted. In a graph, `prepare` takes its place.
+CLAIMED_OFFSETS = define(
+    "claimed_offsets(Tensor ids, SymInt size) -> Tensor",
+    lambda ids, size: _rows_as_offsets(ids.detach(), size).stored_as(torch.int64),
+    lambda ids, size: ids.new_empty(size + 1, dtype=torch.int64),
+)
+
+
+def claimed_offsets(ids: Tensor, size: int) -> Tensor:
+    if not is_readable(ids):
+        return CLAIMED_OFFSETS(ids, size)  # type: ignore[no-any-return]
+    return unobserved(lambda: owned_with(_rows_as_offsets(ids, size)), ids.device)
+
+
 # Where a mask is true: one row for each dimension, one column for each position, sorted.
 true_positions = define(
     "true_positions(Tensor mask) -> Tensor",
@@ -163,4 +186,6 @@ chosen_ids = define(
 )
 
 
-cost_of(_CHECK, expand_offsets, compress_ids, true_positions, join_batches, chosen_ids)(streaming)
+cost_of(_CHECK, expand_offsets, compress_ids, CLAIMED_OFFSETS, true_positions, join_batches, chosen_ids)(
+    streaming
+)

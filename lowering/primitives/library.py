@@ -1,6 +1,6 @@
 """Registration in the `sparse_dispatch` operator namespace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,11 +8,14 @@ from torch import Tensor
 
 from sparse_dispatch.lowering import torch_internals
 from sparse_dispatch.lowering.dtypes import INDICES
+from sparse_dispatch.lowering.kernels.axis import Grouping
+from sparse_dispatch.lowering.kernels.ownership import with_derived
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 
 _library = torch.library.Library("sparse_dispatch", "DEF")
 
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
+ON_PATTERNS: dict[Any, Callable[..., Any]] = {}  # operators that take `prepared`, and what they run
 _PLAIN = (Tensor, torch.nn.Parameter)
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)  # the operators take any strides
 
@@ -29,6 +32,31 @@ def define(
     return operator
 
 
+def _given(indices: Sequence[Tensor | None], prepared: Sequence[Any]) -> list[Tensor | None]:
+    offsets, order, schedule, *visited = prepared
+    derived = [{"visited": ids, "ids": ids if order is None else None} for ids in visited]
+    derived[0] |= {"grouping": None if offsets is None else Grouping(offsets, order), "schedule": schedule}
+    return [x if x is None else with_derived(x, **more) for x, more in zip(indices, derived, strict=True)]
+
+
+def define_on_pattern(
+    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Its indices are its first two arguments, or a list in its second. See Note [Prepared patterns]."""
+
+    def run(first: Any, second: Any, *rest: Any, prepared: Sequence[Tensor | None] | None = None) -> Any:
+        if prepared and isinstance(second, list | tuple):
+            second = _given(second, prepared)
+        elif prepared:
+            first, second = _given((first, second), prepared)
+        return implementation(first, second, *rest)
+
+    schema = schema.replace(") ->", ", *, Tensor?[]? prepared=None) ->")
+    operator = define(schema, run, lambda *arguments, prepared=None: fake(*arguments))
+    _implementations[operator], ON_PATTERNS[operator] = implementation, run
+    return operator
+
+
 def needs_autograd(*tensors: Tensor | None) -> bool:
     """False only if no derivative of any kind is being taken."""
     if torch_internals.functorch_is_active() or torch_internals.forward_ad_is_active():
@@ -36,14 +64,14 @@ def needs_autograd(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def can_skip_operators(*tensors: Tensor | None) -> bool:
-    """Whether a CPU kernel may take these directly, as nothing traces, profiles or differentiates them."""
+def can_skip_operators(*tensors: Tensor | None, runs: Callable[[Tensor], bool] = runs_cpp) -> bool:
+    """Whether a kernel may take these directly, as nothing traces, profiles or differentiates them."""
     if torch_internals.operators_are_watched():
         return False
     for x in tensors:
         if x is None:
             continue
-        if type(x) not in _PLAIN or not runs_cpp(x):
+        if type(x) not in _PLAIN or not runs(x):
             return False
         if x.dtype in INDICES:
             if torch_internals.is_transformed(x):  # one that a transform made stays in its wrapper

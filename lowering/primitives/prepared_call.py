@@ -1,4 +1,4 @@
-"""segment_reduce for plain tensors on the CPU, with all that does not depend on their contents looked up.
+"""segment_reduce for plain tensors, with all that does not depend on their contents looked up.
 
 Note [Prepared calls]
 The first product of a pattern with an operand of some shape finds its kernel and its arguments. Later ones

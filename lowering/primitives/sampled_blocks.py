@@ -12,7 +12,7 @@ from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.block_linear import block_axes
-from sparse_dispatch.lowering.primitives.library import define, needs_autograd
+from sparse_dispatch.lowering.primitives.library import define_on_pattern, needs_autograd
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import Function
 
@@ -42,7 +42,7 @@ def _fake(
     return p.new_empty((count, height, breadth), dtype=dtype)
 
 
-OPERATOR = define(
+OPERATOR = define_on_pattern(
     "sampled_blocks(Tensor row, Tensor col, str layout, Tensor p, Tensor q, SymInt height, SymInt breadth, "
     "ScalarType dtype) -> Tensor",
     _implementation,

@@ -12,7 +12,7 @@ from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.library import define, needs_autograd, quickest
+from sparse_dispatch.lowering.primitives.library import define_on_pattern, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import Function
 
@@ -38,7 +38,7 @@ def _fake(row: Any, col: Any, layout: str, p: Tensor, q: Tensor, dtype: torch.dt
     return p.new_empty(Entries(row, col, layout).nnz(p.size(0), q.size(0)), dtype=dtype)
 
 
-OPERATOR = define(
+OPERATOR = define_on_pattern(
     "sampled_dot(Tensor? row, Tensor? col, str layout, Tensor p, Tensor q, ScalarType dtype) -> Tensor",
     _implementation,
     _fake,

@@ -10,7 +10,7 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.select import kernels_for
-from sparse_dispatch.lowering.primitives.library import define
+from sparse_dispatch.lowering.primitives.library import define_on_pattern
 from sparse_dispatch.lowering.primitives.matrix import Entries, checked_weights, product_cost
 
 
@@ -39,7 +39,7 @@ def _fake(row: Any, col: Any, layout: str, weights: Any, x: Tensor, rows: int, l
     return x.new_empty((rows, x.size(1)), dtype=torch.int64)
 
 
-OPERATOR = define(
+OPERATOR = define_on_pattern(
     "segment_argmax(Tensor? row, Tensor? col, str layout, Tensor? weights, Tensor x, SymInt rows, bool least)"
     " -> Tensor",
     _implementation,

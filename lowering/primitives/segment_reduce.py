@@ -18,10 +18,11 @@ from sparse_dispatch.lowering.kernels.cpu.scatter_product import prepared_scatte
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.ownership import is_owned
 from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
+from sparse_dispatch.lowering.kernels.streams import is_capturing
 from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
-from sparse_dispatch.lowering.primitives.library import define, needs_autograd, quickest
+from sparse_dispatch.lowering.primitives.library import define_on_pattern, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import (
     Entries,
     broadcast_operand,
@@ -81,7 +82,10 @@ def _run(
     matrices = outputs if len(shape) == 2 else [output.unsqueeze(1) for output in outputs]
     rest = acc, epilogue, operands, matrices
     may_run_densely = (
-        weights is not None and x.dim() == 2 and is_dense_enough(rows, x.shape[0], weights.numel())
+        runs_cpp(x)
+        and weights is not None
+        and x.dim() == 2
+        and is_dense_enough(rows, x.shape[0], weights.numel())
     )
     if kernels.package == "cpu" and not may_run_densely and _read_in_place(entries, weights, x, *rest):
         return outputs
@@ -92,7 +96,7 @@ def _run(
     weights = checked_weights("segment_reduce", weights, row)
     if 0 in shape:
         return outputs
-    if rows > _HYPERSPARSE * row.nnz and runs_cpp(x) and epilogue is IDENTITY and not row.compressed:
+    if runs_cpp(x) and rows > _HYPERSPARSE * row.nnz and epilogue is IDENTITY and not row.compressed:
         scatter_add.add_terms(outputs[0].zero_(), [row.ids], col.ids.long(), weights, x, 1)
         return outputs
     if may_run_densely and weights is not None:
@@ -117,10 +121,27 @@ def _by_rows(entries: Entries, rows: int, columns: int, nnz: int) -> tuple[Any, 
     return (offsets, ids, order) if by_row.nnz == nnz else None
 
 
+def _prepared_on_gpu(entries: Entries, weights: Tensor, x: Tensor, rows: int) -> PreparedProduct | None:
+    kernels = kernels_for(x.device, (x.dtype, weights.dtype))
+    if (
+        kernels.package != "triton"
+        or not (rows and x.numel() and weights.is_contiguous())
+        or is_capturing(x.device)
+    ):
+        return None
+    if _is_borrowed_csr(entries, weights, x, rows):
+        return kernels.prepared_rows(entries[:2], weights, x)  # type: ignore[no-any-return]
+    axes = entries.axes(rows, x.size(0), x.device)
+    checked_weights("segment_reduce", weights, axes[0])
+    return kernels.prepared_rows(axes, weights, x)  # type: ignore[no-any-return]
+
+
 def prepared_product(entries: Entries, weights: Tensor, x: Tensor, rows: int) -> PreparedProduct | None:
-    """For plain tensors on the CPU, if the call is a usual one."""
+    """For plain tensors, if the call is a usual one."""
     if entries.row is None or entries.col is None or weights.dim() != 1 or x.dim() not in (1, 2):
         return None
+    if not runs_cpp(x):
+        return _prepared_on_gpu(entries, weights, x, rows)
     columns, nnz = x.shape[0], weights.numel()
     if not (weights.is_contiguous() and x.is_contiguous()) or is_dense_enough(rows, columns, nnz):
         return None
@@ -167,10 +188,12 @@ def _fused_fake(*arguments: Any) -> list[Tensor]:
 
 _PRODUCT = "Tensor? row, Tensor? col, str layout, Tensor? weights, Tensor x, SymInt rows"
 
-OPERATOR = define(f"segment_reduce({_PRODUCT}, ScalarType dtype) -> Tensor", _implementation, _fake)
+OPERATOR = define_on_pattern(
+    f"segment_reduce({_PRODUCT}, ScalarType dtype) -> Tensor", _implementation, _fake
+)
 
 # Only the Inductor pass emits this one, after differentiation.
-FUSED_OPERATOR = define(
+FUSED_OPERATOR = define_on_pattern(
     f"fused_segment_reduce({_PRODUCT}, str epilogue, Tensor[] operands, str[] dtypes) -> Tensor[]",
     _fused_implementation,
     _fused_fake,

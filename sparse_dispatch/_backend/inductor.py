@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from sparse_dispatch._backend import ordering, sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.dynamo import graphs
+from sparse_dispatch._backend.launching.inductor import register_lowerings
 from sparse_dispatch._backend.parts import assemble_input, disassemble
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch._patches.manifest import INDUCTOR
@@ -53,6 +54,9 @@ def package_digest() -> str:
     return digest_of(Path(__file__).parent.parent, LOWERING, CSRC)
 
 
+register_lowerings()
+
+
 class _Passes(CustomGraphPass):
     """The user's own passes, then ours."""
 
@@ -67,7 +71,8 @@ class _Passes(CustomGraphPass):
 
     def uuid(self) -> Any:
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.users_passes]
-        return None if None in theirs else (package_digest(), *theirs)
+        # Checks send CPU tensors the GPU's way, and their graphs must not serve the CPU's.
+        return None if None in theirs else (package_digest(), runs_cpp_on(torch.device("cpu")), *theirs)
 
 
 class _Partitioner(CustomPartitionerFn):
@@ -91,6 +96,7 @@ class _Partitioner(CustomPartitionerFn):
 
 # The dispatcher takes longer over the arguments of these than their kernels over a small batch.
 _DIRECT_CALLS = {edge_program.OPERATOR: "edge_program", prepare.OPERATOR: "prepare"}
+_KEEPING = (prepare.OPERATOR, prepare.GROUP_IDS, prepare.LIST_IDS)
 _SMALL_PRODUCTS = {"extern_kernels.mm": "mm", "extern_kernels.addmm": "addmm"}
 
 
@@ -126,7 +132,7 @@ def _never_reuse_prepared(calls: Sequence[Any]) -> None:
     """Inductor would write later results into their memory, which may be kept between calls."""
     for call in calls:
         sources = [call, *call.inputs] if isinstance(call, ir.MultiOutput) else [call]
-        if any(getattr(x, "op_overload", None) is prepare.OPERATOR for x in sources):
+        if any(getattr(x, "op_overload", None) in _KEEPING for x in sources):
             V.graph.never_reuse_buffers.add(call.get_name())
 
 

@@ -24,6 +24,7 @@ from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.kernels.streams import is_capturing
 from sparse_dispatch.lowering.primitives.indices import (
     check_indices,
+    claimed_offsets,
     compress_ids,
     expand_offsets,
     is_still_coalesced,
@@ -323,18 +324,25 @@ class Pattern:
     def entries(self) -> Entries:
         """Of a matrix, for the primitives."""
         row, col = self.coordinates() if self.block else self._lasting_indices()
-        return Entries(row, col, "coo" if self.block else NAMES[self.layout])
+        return Entries(row, col) if self.block else self._by_rows(Entries(row, col, NAMES[self.layout]))
+
+    def _by_rows(self, entries: Entries) -> Entries:
+        """A GPU cannot look whether COO is sorted, so it gets the rows of a coalesced pattern as offsets."""
+        if self.layout != COO or self.coalesced is not True or not runs_triton(self.device):
+            return entries
+        return Entries(claimed_offsets(entries.row, self.shape[0]), entries.col, "csr")  # type: ignore[arg-type]
 
     def stored_entries(self, *operands: Tensor | None) -> Entries:
         """Of a matrix, counted in blocks. Borrowed ones are copied only if backward will read them."""
         row, col = self._lasting_indices() if operands and needs_autograd(*operands) else self.indices
-        return Entries(row, col, _ENTRY_LAYOUTS[self.layout])
+        return self._by_rows(Entries(row, col, _ENTRY_LAYOUTS[self.layout]))
 
     def entries_along(self, dim: int) -> Entries:
         """The matrix that sends each entry to its id in `dim`."""
         if self.block or self.batch_shape:
             return Entries(self.ids(dim), None)
-        return Entries(self._lasting_indices()[dim], None, "csr" if dim == self.compressed_dim else "coo")
+        entries = Entries(self._lasting_indices()[dim], None, "csr" if dim == self.compressed_dim else "coo")
+        return entries if dim else self._by_rows(entries)
 
     def rebatched(self, shape: Sequence[int]) -> "Pattern":
         """The same matrices in a batch of another shape. A single matrix makes an even batch."""

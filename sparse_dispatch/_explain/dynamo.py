@@ -219,7 +219,7 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 def schema_arguments(operator: Any, args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
     """Each parameter of the operator, with its value."""
-    parameters = operator._schema.arguments
+    parameters = [p for p in operator._schema.arguments if p.name != "prepared"]  # which `group_ids` counts
     rest = [kwargs.get(p.name, p.default_value) for p in parameters[len(args) :]]
     return list(zip(parameters, [*args, *rest], strict=True))
 

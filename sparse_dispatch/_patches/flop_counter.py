@@ -16,7 +16,7 @@ from sparse_dispatch.lowering.torch_internals import outside_every_mode
 
 
 def _counting(formula: Callable[..., Cost]) -> Callable[..., Any]:
-    def count(*arguments: Any, out_val: Any = None) -> Any:
+    def count(*arguments: Any, out_val: Any = None, prepared: Any = ()) -> Any:
         with outside_every_mode():
             return formula(out_val, *arguments).flops
 

@@ -1,4 +1,4 @@
-"""Short ways for the commonest calls on matrices on the CPU, where the rule takes longer than the kernel."""
+"""Short ways for the commonest calls on matrices, where the rule takes longer than the kernel."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.cpu.sparse_product import query
 from sparse_dispatch.lowering.kernels.cpu.spread_rows import csr_to_dense
 from sparse_dispatch.lowering.kernels.indices import same_indices
-from sparse_dispatch.lowering.kernels.select import runs_cpp
+from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.prepared_call import PreparedCall
 from sparse_dispatch.lowering.primitives.segments import segments_if_valid
@@ -34,12 +34,16 @@ from sparse_dispatch.lowering.torch_internals import (
 _MOST_CALLS = 16  # for one pattern
 
 
-def _is_plain_matrix(a: Any) -> TypeGuard[SparseTensor]:
+def _runs_triton(x: Tensor) -> bool:
+    return runs_triton(x.device)
+
+
+def _is_plain_matrix(a: Any, runs: Callable[[Tensor], bool] = runs_cpp) -> TypeGuard[SparseTensor]:
     if type(a) is not SparseTensor or a._contents.pending or a._traced_values is not None:
         return False
     pattern, values = a._contents.pattern, a._contents.values
     is_matrix = len(pattern.shape) == 2 and values.dim() == 1 and not pattern.block
-    return is_matrix and can_skip_operators(values, *pattern.indices) and not tracks_gradient(a)
+    return is_matrix and can_skip_operators(values, *pattern.indices, runs=runs) and not tracks_gradient(a)
 
 
 def _arrays(a: SparseTensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,10 +69,12 @@ class _Prepared(NamedTuple):
     guard: Callable[..., bool]
     copies: list[tuple[Tensor, Any]]  # borrowed indices, and what the call reads in their place
     call: PreparedCall
+    runs: Callable[[Tensor], bool]
 
 
 def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
-    if not _is_plain_matrix(a) or any_autocast_enabled():
+    runs = runs_cpp if runs_cpp(a._contents.values) else _runs_triton
+    if not _is_plain_matrix(a, runs) or any_autocast_enabled():
         return None
     if type(x) is SparseTensor:
         return _query(a, x) if 2 in ranks and _is_plain_matrix(x) else None
@@ -77,13 +83,16 @@ def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
         type(x) not in (Tensor, Parameter)
         or x.layout is not torch.strided
         or x.is_nested
-        or not x.is_cpu
+        or x.device != values.device
         or is_lazy(x)
     ):
         return None
     if x.dim() not in ranks or x.shape[0] != pattern.shape[1] or x.dtype != values.dtype or x.is_complex():
         return None
     needs_copy = pattern.borrowed and (pattern.layout != CSR or x.requires_grad)
+    if runs is not runs_cpp and (needs_copy or not pattern.is_in_memory):
+        # Only the CPU can tell without a wait whether a copy still holds, and a capture derives its own.
+        return None
     entries = pattern.entries if needs_copy else pattern.stored_entries()
     call, calls, key = PreparedCall(entries, *pattern.shape), pattern.prepared_calls, (ranks, x.shape)
     if len(calls) == _MOST_CALLS:
@@ -93,7 +102,7 @@ def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
         calls[key] = None
     else:
         copies = list(zip(pattern.indices, entries[:2], strict=True)) if needs_copy else []
-        calls[key] = _Prepared(guard_for(a, values, x, *pattern.indices), copies, call)
+        calls[key] = _Prepared(guard_for(a, values, x, *pattern.indices), copies, call, runs)
     return call(values, x)
 
 
@@ -102,8 +111,8 @@ def _product(ranks: tuple[int, ...], a: Any, x: Any, *options: Any) -> Tensor | 
         return None
     pattern, values = a._contents.pattern, a._contents.values
     if type(x) in (Tensor, Parameter) and pattern.prepared_calls and not x.is_nested:
-        guard, copies, call = pattern.prepared_calls.get((ranks, x.shape)) or (None, (), None)
-        if guard and guard(a, values, x, *pattern.indices) and runs_cpp(x) and not watched_without_modes():
+        guard, copies, call, runs = pattern.prepared_calls.get((ranks, x.shape)) or (None, (), None, runs_cpp)
+        if guard and guard(a, values, x, *pattern.indices) and runs(x) and not watched_without_modes():
             for borrowed, copy in copies:
                 if not same_indices(borrowed, copy):
                     break

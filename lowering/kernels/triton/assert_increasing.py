@@ -17,11 +17,12 @@ def check_order_kernel(
     minor_first: tl.tuple,
     nnz: tl.tensor,
     PROBLEM: tl.constexpr,
+    STRICTLY: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
     k = positions(POSITIONS)
     live = (k > 0) & (k < nnz)
-    rises = k < 0
+    rises = k < 0 if STRICTLY else k >= 0
     for d in tl.static_range(len(minor_first)):
         here, before = (
             tl.load(minor_first[d] + k, live, other=0),
@@ -33,7 +34,9 @@ def check_order_kernel(
     require(rises | ~live, PROBLEM)
 
 
-def assert_increasing(indices: Sequence[Tensor], compressed: int | None, problem: str) -> None:
+def assert_increasing(
+    indices: Sequence[Tensor], compressed: int | None, problem: str, strictly: bool = True
+) -> None:
     """The indices need not be in range: nothing is read through them."""
     ids = [t.contiguous() for t in indices]
     offsets = None if compressed is None else ids.pop(compressed)
@@ -44,6 +47,7 @@ def assert_increasing(indices: Sequence[Tensor], compressed: int | None, problem
         cdiv(nnz, POSITIONS),
         *(offsets, 0 if offsets is None else len(offsets), tuple(ids[::-1]), nnz),
         PROBLEM=problem,
+        STRICTLY=strictly,
         POSITIONS=POSITIONS,
         **ASSERTING,
     )

@@ -18,6 +18,7 @@ from sparse_dispatch.lowering.kernels.triton.block_tiles import (
     suits_dot,
 )
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+from sparse_dispatch.lowering.torch_internals import hint_of
 
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_OUTPUTS, _UNROLL = 512, 64, 64, 2
 
@@ -146,7 +147,7 @@ def block_linear(
         arguments = (*matrix, x, x.stride(), *result, row.size)
         return launch(block_linear_kernel, x.device, programs, *arguments, **constants)
     features = as_rows(x.t())
-    tile = min(triton.next_power_of_2(samples), _MOST_SAMPLES)
+    tile = min(triton.next_power_of_2(hint_of(samples) or _MOST_SAMPLES), _MOST_SAMPLES)
     rows = min(_TILE_ELEMENTS // tile, _MOST_OUTPUTS)
     launch(
         entry_linear_kernel,

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dispatch.lowering.torch_internals import hint_of
+
 _LEAST_SIDE, _LEAST_AREA = 4, 32  # of a block; smaller ones would be nearly all padding
 LEAST_TILE, _MOST_TILE, _MOST_SAMPLES = 16, 32, 64
 
@@ -36,7 +38,9 @@ def dot_constants(samples: int, height: int, breadth: int, left: Tensor, right: 
     is_ragged = height % LEAST_TILE or breadth % LEAST_TILE
     most_samples = _MOST_SAMPLES if operand != tl.float32 else LEAST_TILE if is_ragged else _MOST_TILE
     return {
-        "SAMPLES": min(max(triton.next_power_of_2(samples), LEAST_TILE), most_samples),
+        "SAMPLES": min(
+            max(triton.next_power_of_2(hint_of(samples) or _MOST_SAMPLES), LEAST_TILE), most_samples
+        ),
         "HEIGHT": height,
         "BREADTH": breadth,
         "DOWN": down,

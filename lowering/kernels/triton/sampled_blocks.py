@@ -9,6 +9,7 @@ from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.triton.block_tiles import add_product, dot_constants, suits_dot
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+from sparse_dispatch.lowering.torch_internals import hint_of
 
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_ENTRIES = 1024, 64, 128
 
@@ -91,7 +92,7 @@ def sampled_blocks(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype,
         arguments = (row.ids, col.ids, p, p.stride(), q, q.stride(), samples, output)
         return launch(sampled_blocks_kernel, p.device, programs, *arguments, **constants)
     p, q = as_rows(p.t()), as_rows(q.t())  # so that neighbouring threads read neighbouring samples
-    tile = min(triton.next_power_of_2(samples), _MOST_SAMPLES)
+    tile = min(triton.next_power_of_2(hint_of(samples) or _MOST_SAMPLES), _MOST_SAMPLES)
     entries = min(_TILE_ELEMENTS // tile, _MOST_ENTRIES)
     launch(
         sampled_entries_kernel,

@@ -43,7 +43,7 @@ def sampled_dot_kernel(
 
 
 def sampled_dot(row: Axis, col: Axis, p: Tensor, q: Tensor, acc: torch.dtype, output: Tensor) -> None:
-    width = p.size(1)
+    width = int(p.size(1))
     columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
     entries = min(_TILE_ELEMENTS // columns, _MOST_ENTRIES)
     launch(

@@ -74,7 +74,7 @@ def segment_argmax_kernel(
 def segment_argmax(
     row: Axis, col: Axis, weights: Tensor | None, x: Tensor, sign: int, acc: torch.dtype, output: Tensor
 ) -> None:
-    pieces, width = row.piece_count, x.size(1)
+    pieces, width = row.piece_count, int(x.size(1))
     columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
     rows = min(_TILE_ELEMENTS // columns, _MOST_ROWS)
     product = (row.grouped_ids(col), row.grouping.order, weights, x, x.stride(0), row.nnz, width, sign)

@@ -10,7 +10,7 @@ reads them, and takes the rows as they come.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue
-from sparse_dispatch.lowering.kernels import axis, tuning
+from sparse_dispatch.lowering.kernels import axis, streams, tuning
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.index_checks import checked_axis
 from sparse_dispatch.lowering.kernels.triton.launch import (
@@ -41,7 +42,7 @@ from sparse_dispatch.lowering.kernels.triton.schedule import (
     row_of_piece,
     row_record,
 )
-from sparse_dispatch.lowering.torch_internals import hint_of, is_traced
+from sparse_dispatch.lowering.torch_internals import hint_of, is_traced, outside_every_mode
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 512, 128, 128
 LEAST_TUNED = 1 << 18  # products of entries and columns; fewer take no longer than their launch
@@ -278,6 +279,17 @@ def _multiply(rows: Rows, weights: Any, x: Tensor, acc: torch.dtype, output: Ten
     sum_segments(rows, weights, x, acc, way, _STORE, (), (), (output,))
 
 
+def _stand_ins(size: int, nnz: int, weights: Tensor | None, x: Tensor) -> list[Any]:
+    """The compiler knows only sizes. These rows are equally long, and their ids are scattered."""
+    device, columns = x.device, hint_of(x.size(0)) or size
+    offsets = torch.arange(size + 1, device=device) * nnz // size
+    ids = torch.arange(nnz, device=device) * 1_000_003 % columns
+    row = Axis(offsets.to(index_dtype(nnz)), size, nnz, device, compressed=True)
+    rows = Rows.of(row, Axis(ids.to(index_dtype(columns)), columns, nnz, device))
+    ones = None if weights is None else torch.ones(nnz, dtype=weights.dtype, device=device)
+    return [rows, ones, torch.ones((columns, int(x.size(1))), dtype=x.dtype, device=device)]
+
+
 def way_for(rows: Rows, weights: Tensor | None, x: Tensor, acc: torch.dtype, is_plain: bool = False) -> Any:
     """A tile, or STOCK if the product `is_plain`. Trials have no epilogue, and write to scratch memory."""
     tiles = tiles_for(width := int(x.size(1)))
@@ -290,10 +302,14 @@ def way_for(rows: Rows, weights: Tensor | None, x: Tensor, acc: torch.dtype, is_
     kind = rows.bound is None, rows.order is None, x.dtype, None if weights is None else weights.dtype
     problem = "segment_reduce", len(ways), width, nnz.bit_length() // 2, (nnz // size).bit_length(), *kind
 
-    def try_out(way: Any) -> None:
-        _multiply(rows, weights, x, acc, x.new_empty((size, width)), way)
+    operands: list[Any] = [] if is_traced(x) else [rows, weights, x]
 
-    return tuning.quickest_of(x.device, problem, ways, None if is_traced(x) else try_out)
+    def try_out(way: Any) -> None:
+        with outside_every_mode():
+            operands[:] = operands or _stand_ins(size, nnz, weights, x)
+            _multiply(*operands, acc, operands[2].new_empty((size, width)), way)  # type: ignore[call-arg]
+
+    return tuning.quickest_of(x.device, problem, ways, try_out)
 
 
 def reduce_rows(
@@ -314,6 +330,26 @@ def reduce_rows(
     )
     tile = way_for(rows, weights, x, acc)
     sum_segments(rows, weights, x, acc, tile, function, tuple(operands), strides, tuple(outputs))
+
+
+def prepared_rows(
+    pattern: tuple[Any, Any], weights: Tensor, x: Tensor
+) -> Callable[[Tensor, Tensor], Tensor | None]:
+    """Of two axes, or of CSR arrays to read in place; see Note [Prepared calls]."""
+    device, acc = x.device, accumulation_dtype(x.dtype, weights.dtype)
+    rows = Rows.of(*pattern) if isinstance(pattern[0], Axis) else Rows.in_place(*pattern, x.size(0))
+    shape, stream = (rows.size, *x.shape[1:]), streams.current_stream(device)
+
+    def call(weights: Tensor, x: Tensor) -> Tensor | None:
+        if rows.bound is None and (streams.current_stream(device) != stream or streams.is_capturing(device)):
+            return None  # each derives its own schedule
+        result = output = x.new_empty(shape)
+        if len(shape) == 1:
+            x, output = x.unsqueeze(1), output.unsqueeze(1)
+        _multiply(rows, weights, x, acc, output, way_for(rows, weights, x, acc, is_plain=True))
+        return result
+
+    return call
 
 
 def segment_reduce(row: Axis, col: Axis, *rest: Any) -> None:

@@ -17,7 +17,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from sparse_dispatch._backend.dynamo.variables import SparseVariable, result_variable
 from sparse_dispatch._backend.parts import assemble_input
 from sparse_dispatch._backend.signature import Signature, is_coalesced
+from sparse_dispatch._core.layout import COO
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch.lowering.kernels.select import runs_triton
 
 
 @dataclass
@@ -105,6 +107,8 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
     signature = Signature.of(value)
     assert signature is not None  # the hook lets only sparse tensors in
     described = SparseInput(signature, shape, _nnz(tx, source, value, signature.counter), is_coalesced(value))
+    if isinstance(value, SparseTensor) and signature.layout == COO and runs_triton(signature.device):
+        described.ask_if_coalesced()  # it saves a sort, and only for a native tensor would the guard wait
     builder.install_guards(GuardBuilder.TYPE_MATCH, functools.partial(_add_guard, described))
 
     values, *indices = described.make_parts()
