@@ -12,7 +12,7 @@ import sparse_dispatch as sd
 from gpu_models import GAT, GCN, NODES, WIDTH, Tables, adjacency, gat_inputs, gcn_inputs, table_inputs
 from gpu_path import aten_work, captured, launches, never_waiting
 from sparse_dispatch.lowering.kernels import streams
-from support import close, dense64, dense_twin, message_of, same_gradients, sparse
+from support import close, dense64, dense_twin, message_of, run_python, same_gradients, sparse
 
 
 def widened(x):
@@ -60,6 +60,42 @@ def test_compiled_gat(gpu, fresh_compiler):
         launched,
         """copy_indices*2 schedule edge_program*3 schedule edge_program segment_reduce*3""",
     )
+
+
+@pytest.mark.parametrize("form", [lambda a: a, torch.clone], ids=["borrowed", "owned"])
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo], ids=str)
+def test_an_eager_product_sorts_nothing(interpreted, short_pieces, form, layout):
+    a, x = form(sd.wrap(adjacency("cpu", layout))), torch.randn(NODES, WIDTH)
+    with aten_work() as (operators, reads):
+        a @ x
+    assert "sort" not in operators and not reads
+    for _ in range(3):
+        with launches() as launched:
+            close(a @ x, dense64(a) @ x.double())
+    assert not launched or (layout == torch.sparse_coo and a._pattern.borrowed)
+
+
+def test_a_prepared_product_follows_borrowed_indices(gpu):
+    static, x = adjacency(gpu), torch.randn(NODES, device=gpu)
+    a = sd.wrap(static)
+    for _ in range(4):
+        static.copy_(adjacency(gpu))
+        close(a @ x, dense64(static) @ dense64(x))
+
+
+def test_wide_rows_do_not_spill():
+    pytest.importorskip("triton")
+    script = """
+        import torch
+        from sparse_dispatch._selfcheck import cases
+        from sparse_dispatch.lowering.kernels.triton.offline import compiling_for
+
+        with compiling_for(90, (found := []).append):
+            for width in (2048, 4096, 20_000):
+                cases.run(cases.Variant(cases._update_rows, torch.float32, width), torch.device("cpu"))
+        print(len(found) > 6, [usage for usage in found if usage.spilled])
+    """
+    assert run_python(script, TRITON_INTERPRET=None).strip() == "True []"
 
 
 def test_attention_does_not_wait(gpu):

@@ -6,6 +6,7 @@ Inductor's. If it does anything else, or if what it launches depends on a size t
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from sparse_dispatch.lowering.primitives.library import ON_PATTERNS
 from sparse_dispatch.lowering.torch_internals import is_traced, storage_of
 
 aten = torch.ops.aten
+_log = logging.getLogger(__name__)
 _ALLOCATIONS = (aten.new_empty.default, aten.new_empty_strided.default)
 _COPIES = (aten.clone.default, aten._to_copy.default)
 
@@ -70,7 +72,7 @@ class _Recording(TorchDispatchMode):
             raise _NotOnlyLaunches
         ir.as_storage_and_layout(realized, freeze=True)
         x = ir.ir_node_to_tensor(realized)
-        self._wholes[storage_of(x)], self._buffers[storage_of(x)] = x, ir.TensorBox.create(realized)
+        self._wholes[storage_of(x)], self._buffers[storage_of(x)] = x, ir.TensorBox(realized)
         return x
 
     def lowered(self, x: Tensor) -> Any:
@@ -100,7 +102,7 @@ class _Recording(TorchDispatchMode):
         elif func.is_view or not any(isinstance(x, Tensor) for x in tree_leaves(result)):
             return result
         else:
-            raise _NotOnlyLaunches
+            raise _NotOnlyLaunches(func)
         self._wholes[storage_of(result)] = result
         return result
 
@@ -123,8 +125,8 @@ class _Recording(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _without_new_guards() -> Iterator[None]:
-    def refuse(*_: Any) -> None:
-        raise _NotOnlyLaunches
+    def refuse(*guard: Any) -> None:
+        raise _NotOnlyLaunches(*guard)
 
     shapes: Any = V.graph.sizevars.shape_env
     shapes._check_frozen = refuse  # it is asked before each new guard
@@ -161,8 +163,10 @@ def _lower(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("prepared") and ir.is_triton(device):
         # The operator raises the last two when it is called.
         reasons = _NotOnlyLaunches, symbolic_shapes.GuardOnDataDependentSymNode, OperandError, PatternError
-        with contextlib.suppress(*reasons):
+        try:
             return _launched_by_inductor(ON_PATTERNS[operator], args, kwargs)
+        except reasons:
+            _log.debug("%s stays a call", operator, exc_info=True)
     return lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
 
 

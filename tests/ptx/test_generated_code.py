@@ -1,0 +1,74 @@
+"""Inductor launches the kernels itself, on arrays that are derived once."""
+
+import pytest
+import torch
+
+import gpu_models
+import sparse_dispatch as sd
+from gpu_models import GAT, GCN, Pruned, gat_inputs, gcn_inputs, pruned_inputs
+from gpu_path import aten_work
+from ptx import driver
+from support import close, dense64, dense_twin, same_gradients
+
+pytestmark = pytest.mark.usefixtures("interpreted", "fresh_compiler")
+PREPARING = {"copy_indices_kernel", "check_order_kernel", "schedule_kernel", "expand_offsets_kernel"}
+
+
+def checked_step(model, compiled, inputs):
+    """Returns the kernels that Python launched, and the number of sorts."""
+    twin = dense_twin(model)
+    model.zero_grad(), twin.zero_grad()
+    with driver.launched_kernels() as kernels, aten_work() as (operators, _):
+        (output := compiled(*inputs)).square().sum().backward()
+    (
+        expected := twin(*(dense64(x) if x.is_floating_point() else x for x in inputs))
+    ).square().sum().backward()
+    close(output, expected)
+    same_gradients(model, twin)
+    return {name for name in kernels if name.endswith("_kernel")}, operators.count("sort")
+
+
+@pytest.mark.parametrize(
+    ("kind", "draw", "sorts"), [(GCN, gcn_inputs, 1), (GAT, gat_inputs, 2), (Pruned, pruned_inputs, 1)]
+)
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_python_launches_only_what_prepares_indices(
+    monkeypatch, short_pieces, kind, draw, sorts, cuda_graphs
+):
+    monkeypatch.setattr(
+        "sparse_dispatch.lowering.passes.prepare_indices.uses_cuda_graphs", lambda: cuda_graphs
+    )
+    with torch.compiler.config.patch(cache_key_tag=f"short pieces, {cuda_graphs}"):
+        compiled = sd.compile(model := kind(), fullgraph=True)
+        for _ in range(2):
+            launched, found = checked_step(model, compiled, draw("cpu"))
+            assert launched <= PREPARING and found == sorts
+
+
+def test_one_graph_serves_sizes_that_vary(monkeypatch, fresh_compiler):
+    compiled = sd.compile(model := GAT(), fullgraph=True, dynamic=True)
+    for nodes, edges in [(9, 24), (5, 700), (300, 130)]:
+        monkeypatch.setattr(gpu_models, "NODES", nodes)
+        monkeypatch.setattr(gpu_models, "EDGES", edges)
+        assert checked_step(model, compiled, gat_inputs("cpu"))[0] <= PREPARING
+    assert fresh_compiler["stats"]["unique_graphs"] == 1
+
+
+def test_a_width_that_varies_is_left_to_the_operator(fresh_compiler):
+    compiled, (a, _) = sd.compile(lambda a, x: (a @ x).relu(), dynamic=True), gcn_inputs("cpu")
+    for width in (3, 40):
+        close(compiled(a, x := torch.randn(a.size(1), width)), (dense64(a) @ x.double()).relu())
+    assert fresh_compiler["stats"]["unique_graphs"] == 1
+
+
+def test_an_owned_pattern_is_prepared_once():
+    compiled, (a, x) = sd.compile(model := GCN(), fullgraph=True), gcn_inputs("cpu")
+    owned = sd.wrap(a).clone()
+    assert checked_step(model, compiled, (owned, x))[1] == 1
+    for _ in range(2):
+        assert checked_step(model, compiled, (owned, x)) == (set(), 0)
+
+
+def test_sorted_coo_is_sorted_only_for_its_transpose():
+    compiled, (a, x) = sd.compile(model := GCN(), fullgraph=True), gcn_inputs("cpu")
+    assert checked_step(model, compiled, (sd.wrap(a.to_sparse_coo()), x))[1] == 1
