@@ -1,13 +1,15 @@
 """Inductor launches the kernels itself, on arrays that are derived once."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import gpu_models
 import sparse_dispatch as sd
 from gpu_models import GAT, GCN, Pruned, gat_inputs, gcn_inputs, pruned_inputs
-from gpu_path import aten_work
 from ptx import driver
+from sparse_dispatch.lowering.kernels import axis
 from support import close, dense64, dense_twin, same_gradients
 
 pytestmark = pytest.mark.usefixtures("interpreted", "fresh_compiler")
@@ -18,14 +20,17 @@ def checked_step(model, compiled, inputs):
     """Returns the kernels that Python launched, and the number of sorts."""
     twin = dense_twin(model)
     model.zero_grad(), twin.zero_grad()
-    with driver.launched_kernels() as kernels, aten_work() as (operators, _):
+    with (
+        driver.launched_kernels() as kernels,
+        mock.patch.object(axis, "sort_keys", wraps=axis.sort_keys) as sort,
+    ):
         (output := compiled(*inputs)).square().sum().backward()
     (
         expected := twin(*(dense64(x) if x.is_floating_point() else x for x in inputs))
     ).square().sum().backward()
     close(output, expected)
     same_gradients(model, twin)
-    return {name for name in kernels if name.endswith("_kernel")}, operators.count("sort")
+    return {name for name in kernels if name.endswith("_kernel")}, sort.call_count
 
 
 @pytest.mark.parametrize(
