@@ -4,7 +4,7 @@ import torch
 
 
 def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
+    if device.type != "cuda" or not torch.cuda.is_initialized():  # fake tensors need no device
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
