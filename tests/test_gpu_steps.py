@@ -83,6 +83,13 @@ def test_a_prepared_product_follows_borrowed_indices(gpu):
         close(a @ x, dense64(static) @ dense64(x))
 
 
+def test_a_prepared_product_takes_operands_of_any_alignment(gpu, short_pieces):
+    a, numbers = sd.wrap(adjacency(gpu)), torch.randn(NODES * WIDTH + 4, device=gpu)
+    for start in (0, 0, 0, 4, 1, 1, 0):
+        x = numbers[start : start + NODES * WIDTH].view(NODES, WIDTH)
+        close(a @ x, dense64(a) @ dense64(x))
+
+
 def test_wide_rows_do_not_spill():
     pytest.importorskip("triton")
     script = """

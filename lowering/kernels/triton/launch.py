@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 from triton.runtime.errors import InterpreterError
 
 ACCUMULATORS = {torch.float32: tl.float32, torch.float64: tl.float64}
 WARPS = 4
 _MOST_REGISTERS = 128  # left to itself, ptxas spills to save a few
 
-Runner = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], None]
+Runner = Callable[[Any, int, tuple[Any, ...], dict[str, Any]], Any]
 
 # The options of a launch whose kernel calls `require`.
 ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
@@ -49,9 +50,9 @@ def in_vectors(size: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     return size // VECTOR * VECTOR
 
 
-def _run(kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _run(kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     try:
-        kernel[(programs,)](*arguments, **options)
+        return kernel[(programs,)](*arguments, **options)
     except InterpreterError as error:
         cause: Any = error
         while isinstance(cause, InterpreterError):
@@ -72,12 +73,36 @@ def launching_with(runner: Runner) -> Iterator[Runner]:
         _runners.pop()
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **constants: Any) -> None:
+def _is_current(device: torch.device) -> bool:
+    return device.type != "cuda" or device.index == torch.cuda.current_device()
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **constants: Any) -> Any:
     """Triton launches on the current device, which need not be that of the operands."""
     if type(programs) is int and not programs:
-        return
+        return None
     options = {"num_warps": WARPS, "maxnreg": _MOST_REGISTERS, "enable_fp_fusion": True, **constants}
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
+    if _is_current(device):
         return _runners[-1](kernel, programs, arguments, options)
     with torch.cuda.device(device):
-        _runners[-1](kernel, programs, arguments, options)
+        return _runners[-1](kernel, programs, arguments, options)
+
+
+def repeated_launch() -> Callable[..., None]:
+    """A `launch` for calls that differ only in their tensors' addresses, and not in those modulo 16.
+
+    Triton takes longer to find the compiled kernel for some arguments than to launch it.
+    """
+    known: list[tuple[Callable[..., None], list[Any]]] = []
+
+    def again(kernel: Any, device: torch.device, programs: int, *arguments: Any, **constants: Any) -> None:
+        is_usual = len(_runners) == 1 and _is_current(device)
+        if known and is_usual:
+            run, last = known[0]
+            return run(*arguments, *last)
+        compiled = launch(kernel, device, programs, *arguments, **constants)
+        if is_usual and isinstance(compiled, CompiledKernel):  # the interpreter has none
+            last = [constants[name] for name in kernel.arg_names[len(arguments) :]]
+            known.append((compiled[(programs, 1, 1)], last))
+
+    return again

@@ -10,7 +10,8 @@ reads them, and takes the rows as they come.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from sparse_dispatch.lowering.kernels.triton.launch import (
     cdiv,
     in_vectors,
     launch,
+    repeated_launch,
     require,
     vector_of,
 )
@@ -223,8 +225,12 @@ def sum_segments(
     tile: Tile,
     epilogue: Any,
     *arguments: Any,
+    launchers: Sequence[Callable[..., Any]] = (launch, launch),
 ) -> None:
-    """Hands the sums to a Triton function, with `arguments` as its operands, strides and outputs."""
+    """Hands the sums to a Triton function, with `arguments` as its operands, strides and outputs.
+
+    The `launchers` are for the rows and for the pieces.
+    """
     device, width, stride, partials = x.device, x.size(1), x.stride(0), None
     constants = {
         "PIECE": axis.PIECE,
@@ -240,7 +246,7 @@ def sum_segments(
     def run(count: int, then: Any, are_pieces: int, *rest: Any) -> None:
         programs = cdiv(count, tile.rows) * cdiv(width, tile.columns)
         given = *rows[:6], count, weights, x, stride, *rest
-        launch(
+        launchers[are_pieces](
             segment_reduce_kernel, device, programs, *given, EPILOGUE=then, ARE_PIECES=are_pieces, **constants
         )
 
@@ -339,6 +345,8 @@ def prepared_rows(
     device, acc = x.device, accumulation_dtype(x.dtype, weights.dtype)
     rows = Rows.of(*pattern) if isinstance(pattern[0], Axis) else Rows.in_place(*pattern, x.size(0))
     shape, stream = (rows.size, *x.shape[1:]), streams.current_stream(device)
+    launchers: dict[Hashable, Any] = defaultdict(lambda: (repeated_launch(), repeated_launch()))
+    indices = [t for t in (rows.spans, rows.ids) if t is not None]
 
     def call(weights: Tensor, x: Tensor) -> Tensor | None:
         if rows.bound is None and (streams.current_stream(device) != stream or streams.is_capturing(device)):
@@ -346,7 +354,11 @@ def prepared_rows(
         result = output = x.new_empty(shape)
         if len(shape) == 1:
             x, output = x.unsqueeze(1), output.unsqueeze(1)
-        _multiply(rows, weights, x, acc, output, way_for(rows, weights, x, acc, is_plain=True))
+        if (way := way_for(rows, weights, x, acc, is_plain=True)) is STOCK:
+            _by_stock(rows, weights, x, output)
+        else:
+            form = way, x.stride(0), *[t.data_ptr() % 16 for t in (weights, x, *indices)]
+            sum_segments(rows, weights, x, acc, way, _STORE, (), (), (output,), launchers=launchers[form])
         return result
 
     return call
