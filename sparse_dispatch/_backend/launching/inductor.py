@@ -160,7 +160,8 @@ def _launched_by_inductor(run: Callable[..., Any], args: Any, kwargs: Any) -> An
 
 def _lower(operator: Any, *args: Any, **kwargs: Any) -> Any:
     device = next(x for x in tree_leaves(args) if isinstance(x, ir.IRNode)).get_device()
-    if kwargs.get("prepared") and ir.is_triton(device):
+    has_no_indices = isinstance(args[1], list | tuple) and not args[1]
+    if (kwargs.get("prepared") or has_no_indices) and ir.is_triton(device):
         # The operator raises the last two when it is called.
         reasons = _NotOnlyLaunches, symbolic_shapes.GuardOnDataDependentSymNode, OperandError, PatternError
         try:
