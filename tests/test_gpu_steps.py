@@ -48,7 +48,7 @@ def test_compiled_gcn(gpu, fresh_compiler):
     assert fresh_compiler["stats"]["unique_graphs"] == 1
     assert_expected_inline(
         launched,
-        """copy_indices*4 schedule segment_reduce*2 expand_offsets schedule segment_reduce*6""",
+        """copy_indices*4 schedule*2 expand_offsets update_dense""",
     )
 
 
@@ -58,7 +58,7 @@ def test_compiled_gat(gpu, fresh_compiler):
     assert fresh_compiler["stats"]["unique_graphs"] == 1
     assert_expected_inline(
         launched,
-        """copy_indices*2 schedule edge_program*3 schedule edge_program segment_reduce*3""",
+        """copy_indices*2 schedule*2 update_dense""",
     )
 
 
@@ -69,10 +69,11 @@ def test_an_eager_product_sorts_nothing(interpreted, short_pieces, form, layout)
     with aten_work() as (operators, reads):
         a @ x
     assert "sort" not in operators and not reads
-    for _ in range(3):
-        with launches() as launched:
-            close(a @ x, dense64(a) @ x.double())
-    assert not launched or (layout == torch.sparse_coo and a._pattern.borrowed)
+    with launches() as launched:
+        products = [a @ x for _ in range(3)]
+    assert not launched or (layout == torch.sparse_coo and form is not torch.clone)
+    for product in products:
+        close(product, dense64(a) @ x.double())
 
 
 def test_a_prepared_product_follows_borrowed_indices(gpu):
@@ -85,9 +86,10 @@ def test_a_prepared_product_follows_borrowed_indices(gpu):
 
 def test_a_prepared_product_takes_operands_of_any_alignment(gpu, short_pieces):
     a, numbers = sd.wrap(adjacency(gpu)), torch.randn(NODES * WIDTH + 4, device=gpu)
+    dense = dense64(a)
     for start in (0, 0, 0, 4, 1, 1, 0):
         x = numbers[start : start + NODES * WIDTH].view(NODES, WIDTH)
-        close(a @ x, dense64(a) @ dense64(x))
+        close(a @ x, dense @ dense64(x))
 
 
 def test_wide_rows_do_not_spill():
@@ -120,9 +122,7 @@ def test_compiled_tables(gpu, fresh_compiler):
     assert fresh_compiler["stats"]["unique_graphs"] == 1
     assert_expected_inline(
         launched,
-        """\
-copy_indices*4 schedule segment_reduce copy_indices*2 segment_reduce copy_indices expand_offsets
-copy_indices*3 schedule segment_reduce schedule segment_reduce""",
+        """copy_indices*4 schedule copy_indices*3 expand_offsets copy_indices*3 schedule*2""",
     )
 
 

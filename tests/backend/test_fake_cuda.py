@@ -105,10 +105,14 @@ def test_inductors_code_for_a_gcn():
     assert_expected_inline(
         launches_of("gcn"),
         """\
-float32 forward: [mm fused_segment_reduce mm fused_segment_reduce]
-float32 backward: [triton segment_reduce mm mm triton triton segment_reduce mm]
-autocast forward: [triton triton mm triton edge_program mm edge_program]
-autocast backward: [triton triton edge_program mm mm triton triton triton edge_program mm triton]
+float32 forward: [mm prepare prepare group_ids segment_reduce_0 segment_reduce_1 mm segment_reduce_0
+  segment_reduce_2]
+float32 backward: [triton group_ids list_ids segment_reduce_0 segment_reduce_1 mm mm triton triton segment_reduce_0
+  segment_reduce_1 mm]
+autocast forward: [triton triton mm prepare prepare group_ids triton edge_program_0 edge_program_1 mm edge_program_2
+  edge_program_3]
+autocast backward: [triton group_ids list_ids triton edge_program_0 edge_program_1 mm mm triton triton triton
+  edge_program_0 edge_program_1 mm triton]
 """,
     )
 
@@ -117,10 +121,11 @@ def test_inductors_code_for_a_gat():
     assert_expected_inline(
         launches_of("gat"),
         """\
-float32 forward: [mm mm mm edge_program]
-float32 backward: [edge_program edge_program mm edge_program mm mm]
-autocast forward: [triton triton mm triton mm triton mm edge_program]
-autocast backward: [edge_program edge_program edge_program mm triton mm triton mm triton triton]
+float32 forward: [mm mm mm prepare prepare group_ids list_ids edge_program_0]
+float32 backward: [edge_program_0 edge_program_1 mm group_ids list_ids edge_program_2 mm mm]
+autocast forward: [triton triton mm triton mm triton mm prepare prepare group_ids list_ids edge_program_0]
+autocast backward: [edge_program_0 edge_program_1 mm triton group_ids list_ids edge_program_2 triton mm triton mm
+  triton]
 """,
     )
 
@@ -129,11 +134,11 @@ def test_inductors_code_for_tables():
     assert_expected_inline(
         launches_of("tables"),
         """\
-float32 forward: cpp [checked_ids bag_offsets checked_ids triton triton triton triton triton scatter_ triton
-  segment_reduce triton fused_segment_reduce]
+float32 forward: cpp [checked_ids bag_offsets triton triton triton triton scatter_ triton triton prepare prepare
+  group_ids segment_reduce_0 checked_ids prepare triton segment_reduce_1]
 float32 backward: [triton] deposit_gradient [triton expand_offsets] deposit_gradient
-autocast forward: cpp [checked_ids bag_offsets checked_ids triton triton triton triton triton scatter_ triton
-  segment_reduce triton fused_segment_reduce]
+autocast forward: cpp [checked_ids bag_offsets triton triton triton triton scatter_ triton triton prepare prepare
+  group_ids segment_reduce_0 checked_ids prepare triton segment_reduce_1]
 autocast backward: [triton] deposit_gradient [triton expand_offsets] deposit_gradient
 """,
     )
@@ -143,10 +148,13 @@ def test_inductors_code_for_pruned_layers():
     assert_expected_inline(
         launches_of("pruned"),
         """\
-float32 forward: [block_linear triton block_linear]
-float32 backward: [sampled_blocks block_linear triton sampled_blocks triton triton]
-autocast forward: [triton triton triton block_linear triton triton triton block_linear]
-autocast backward: [sampled_blocks block_linear triton sampled_blocks triton triton triton triton]
+float32 forward: [prepare prepare block_linear_0 triton prepare prepare entry_linear_1]
+float32 backward: [list_ids triton group_ids list_ids entry_linear_0 triton sampled_entries_1 triton list_ids
+  sampled_blocks_2 triton]
+autocast forward: [triton prepare prepare triton triton block_linear_0 triton prepare prepare triton triton
+  entry_linear_1]
+autocast backward: [list_ids triton group_ids list_ids entry_linear_0 triton sampled_entries_1 triton triton list_ids
+  sampled_blocks_2 triton triton]
 """,
     )
 

@@ -1,5 +1,6 @@
 """Inductor launches the kernels itself, on arrays that are derived once."""
 
+import importlib
 from unittest import mock
 
 import pytest
@@ -25,9 +26,9 @@ def checked_step(model, compiled, inputs):
         mock.patch.object(axis, "sort_keys", wraps=axis.sort_keys) as sort,
     ):
         (output := compiled(*inputs)).square().sum().backward()
-    (
-        expected := twin(*(dense64(x) if x.is_floating_point() else x for x in inputs))
-    ).square().sum().backward()
+    # Cloned, as the oracle has the indices handed out, after which they count as borrowed.
+    expected = twin(*(dense64(x.clone()) if x.is_floating_point() else x for x in inputs))
+    expected.square().sum().backward()
     close(output, expected)
     same_gradients(model, twin)
     return {name for name in kernels if name.endswith("_kernel")}, sort.call_count
@@ -40,11 +41,10 @@ def checked_step(model, compiled, inputs):
 def test_python_launches_only_what_prepares_indices(
     monkeypatch, short_pieces, kind, draw, sorts, cuda_graphs
 ):
-    monkeypatch.setattr(
-        "sparse_dispatch.lowering.passes.prepare_indices.uses_cuda_graphs", lambda: cuda_graphs
-    )
+    module = importlib.import_module("sparse_dispatch.lowering.passes.prepare_indices")
+    monkeypatch.setattr(module, "uses_cuda_graphs", lambda: cuda_graphs)
     with torch.compiler.config.patch(cache_key_tag=f"short pieces, {cuda_graphs}"):
-        compiled = sd.compile(model := kind(), fullgraph=True)
+        compiled = sd.compile(model := sd.wrap(kind()), fullgraph=True)
         for _ in range(2):
             launched, found = checked_step(model, compiled, draw("cpu"))
             assert launched <= PREPARING and found == sorts

@@ -142,7 +142,7 @@ def _launched_by_inductor(run: Callable[..., Any], args: Any, kwargs: Any) -> An
     recording = _Recording()
 
     def launch(*arguments: Any) -> None:
-        is_fake = any(isinstance(x, Tensor) and is_traced(x) for x in arguments[2])
+        is_fake = any(isinstance(x, Tensor) and is_traced(x) for x in tree_leaves(arguments[2]))
         (recording.launch if is_fake else really)(*arguments)  # other threads go on, and so does tuning
 
     def symbol(x: Any) -> Any:

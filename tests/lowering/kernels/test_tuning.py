@@ -64,8 +64,8 @@ def test_nothing_is_timed_while_capturing(seconds, monkeypatch):
 def test_each_way_gives_the_product(gpu, seconds, short_pieces, winner, form):
     a, x = form(sd.wrap(sparse(20, 20, kind="csr", density=0.6, device=gpu))), torch.randn(20, 6, device=gpu)
     seconds += [2 - (n == winner) for n in range(4)]
-    for _ in range(3):
-        close(a @ x, dense64(a) @ dense64(x))
+    for product in [a @ x for _ in range(3)]:
+        close(product, dense64(a) @ dense64(x))
     assert not seconds and (list(tuning._chosen.values()) == ["'cuSPARSE'"]) == (winner == 3)
 
 
