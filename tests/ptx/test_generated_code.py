@@ -11,7 +11,7 @@ import sparse_dispatch as sd
 from gpu_models import GAT, GCN, Pruned, gat_inputs, gcn_inputs, pruned_inputs
 from ptx import driver
 from sparse_dispatch.lowering.kernels import axis
-from support import close, dense64, dense_twin, same_gradients
+from support import close, dense64, stored_mask
 
 pytestmark = pytest.mark.usefixtures("interpreted", "fresh_compiler")
 PREPARING = {"copy_indices_kernel", "check_order_kernel", "schedule_kernel", "expand_offsets_kernel"}
@@ -19,8 +19,11 @@ PREPARING = {"copy_indices_kernel", "check_order_kernel", "schedule_kernel", "ex
 
 def checked_step(model, compiled, inputs):
     """Returns the kernels that Python launched, and the number of sorts."""
-    twin = dense_twin(model)
-    model.zero_grad(), twin.zero_grad()
+    twin = type(model)()
+    for name, p in model.named_parameters():
+        module, _, attribute = name.rpartition(".")
+        setattr(twin.get_submodule(module), attribute, torch.nn.Parameter(dense64(p)))
+    model.zero_grad()
     with (
         driver.launched_kernels() as kernels,
         mock.patch.object(axis, "sort_keys", wraps=axis.sort_keys) as sort,
@@ -30,7 +33,8 @@ def checked_step(model, compiled, inputs):
     expected = twin(*(dense64(x.clone()) if x.is_floating_point() else x for x in inputs))
     expected.square().sum().backward()
     close(output, expected)
-    same_gradients(model, twin)
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        close(p.grad, q.grad * stored_mask(p) if sd.is_sparse(p) else q.grad)
     return {name for name in kernels if name.endswith("_kernel")}, sort.call_count
 
 
