@@ -69,7 +69,7 @@ CASES = {
         "a_constant_whose_size_depends_on_the_data": 0,
     },
     "gpu_machine": {"every_gpu_test_is_collected_with_only_torch_triton_and_pytest": 0},
-    "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1},
+    "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1, "wide_rows_do_not_spill": 0},
     "huge": {"a_million_squared": 30},
     "indexing": {"compiled": 0},
     "inputs": {

@@ -232,7 +232,9 @@ def test_update_rows_checks_every_table_first(target):
     if target.device.type == "cuda":
         pytest.skip("a device-side assertion would end the process's use of the GPU")
     error = IndexError if target.kernels.package == "cpu" else RuntimeError
-    with pytest.raises(error, match=r"id 3 is out of range for a table of 3 rows|out of range .* size 3"):
+    with pytest.raises(
+        error, match=r"id 3 is out of range for a table of 3 rows|update_rows: an id is out of range"
+    ):
         target.kernels.update_rows(assign, updates, torch.float32)
     assert not tables.any()
 
