@@ -28,7 +28,7 @@ class Timer(NamedTuple):
 
 def _cuda_seconds(device: torch.device, run: Callable[[], object]) -> float:
     stream = torch.cuda.current_stream(device)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_RUNS + 1)]  # type: ignore[no-untyped-call]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_RUNS + 1)]
     for event in events:  # the first run compiles, and is not timed
         run()
         event.record(stream)

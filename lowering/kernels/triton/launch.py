@@ -77,7 +77,7 @@ def _is_current(device: torch.device) -> bool:
     return device.type != "cuda" or device.index == torch.cuda.current_device()
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **constants: Any) -> Any:
+def _launched(kernel: Any, device: torch.device, programs: int, arguments: Any, constants: Any) -> Any:
     """Triton launches on the current device, which need not be that of the operands."""
     if type(programs) is int and not programs:
         return None
@@ -86,6 +86,10 @@ def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **
         return _runners[-1](kernel, programs, arguments, options)
     with torch.cuda.device(device):
         return _runners[-1](kernel, programs, arguments, options)
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *arguments: Any, **constants: Any) -> None:
+    _launched(kernel, device, programs, arguments, constants)
 
 
 def repeated_launch() -> Callable[..., None]:
@@ -100,7 +104,7 @@ def repeated_launch() -> Callable[..., None]:
         if known and is_usual:
             run, last = known[0]
             return run(*arguments, *last)
-        compiled = launch(kernel, device, programs, *arguments, **constants)
+        compiled = _launched(kernel, device, programs, arguments, constants)
         if is_usual and isinstance(compiled, CompiledKernel):  # the interpreter has none
             last = [constants[name] for name in kernel.arg_names[len(arguments) :]]
             known.append((compiled[(programs, 1, 1)], last))

@@ -260,8 +260,9 @@ _STORE = epilogue_function(IDENTITY, ())
 
 
 def _by_stock(rows: Rows, weights: Tensor, x: Tensor, output: Tensor) -> None:
-    offsets, ids, shape = rows.offsets, rows.ids, (rows.size, x.size(0))
-    assert offsets is not None and ids is not None
+    offsets: Any = rows.offsets
+    ids: Any = rows.ids
+    shape = rows.size, x.size(0)
     if rows.bound is not None:  # cuSPARSE checks nothing
         offsets = checked_axis(offsets, shape[0], rows.nnz, True, "row", False, False).stored
         ids = checked_axis(ids, shape[1], rows.nnz, False, "column", False, False).stored
