@@ -164,6 +164,17 @@ INDUCTOR = Feature(
     (),
     adds=("torch._inductor.select_algorithm:extern_kernels",),
 )
+LAUNCHES = Feature(
+    "launches from Inductor's code",
+    "the first compile",
+    "On a GPU, a Python operator launches each kernel.",
+    (),
+    reads=(
+        "torch._inductor.ir:UserDefinedTritonKernel.codegen(self, wrapper)",
+        "torch.fx.experimental.symbolic_shapes:ShapeEnv._check_frozen(self)",
+    ),
+    adds=("torch._inductor.lowering:lowerings",),
+)
 EXPLAIN = Feature(
     "graph breaks in explain",
     "each call of explain, until it returns",

@@ -21,6 +21,8 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sparse_dispatch._patches.manifest import LAUNCHES
+from sparse_dispatch._patches.patching import Edit, patch
 from sparse_dispatch.lowering.errors import OperandError, PatternError
 from sparse_dispatch.lowering.primitives.library import ON_PATTERNS
 from sparse_dispatch.lowering.torch_internals import is_traced, storage_of
@@ -171,7 +173,14 @@ def _lower(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
 
 
-def register_lowerings() -> None:
+def _lowerings() -> Iterator[Edit]:
+    ours: dict[Any, Any] = {}
     for operator in ON_PATTERNS:
-        lowering.add_needs_realized_inputs(operator)
-        lowering.register_lowering(operator, type_promotion_kind=None)(functools.partial(_lower, operator))
+        register = lowering.register_lowering(operator, type_promotion_kind=None, lowering_dict=ours)
+        register(functools.partial(_lower, operator))
+    return ((lowering.lowerings, *item) for item in ours.items())
+
+
+def register_lowerings() -> None:
+    if patch(LAUNCHES, _lowerings):
+        lowering.add_needs_realized_inputs(list(ON_PATTERNS))
