@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -81,7 +80,8 @@ def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
     pattern, values = a._pattern, a._stored
     if (
         type(x) not in (Tensor, Parameter)
-        or x.layout is not torch.strided
+        or is_sparse(x)
+        or x.is_mkldnn
         or x.is_nested
         or x.device != values.device
         or is_lazy(x)
@@ -152,12 +152,7 @@ def _transposed(a: Any) -> Tensor | None:
 
 @implements("__getitem__", table=SHORTCUTS)
 def _rows(a: Any, key: Any) -> Tensor | None:
-    if (
-        type(key) is not Tensor
-        or key.dim() != 1
-        or key.dtype not in INDICES
-        or key.layout is not torch.strided
-    ):
+    if type(key) is not Tensor or key.dim() != 1 or key.dtype not in INDICES or is_sparse(key):
         return None
     if not (_is_plain_matrix(a) and a._pattern.layout == CSR and can_skip_operators(key)):
         return None
