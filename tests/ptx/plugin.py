@@ -11,15 +11,21 @@ from ptx import driver, inductor
 
 HERE = Path(__file__).parent
 PASSES = HERE.parent / "lowering" / "passes"
-# A GPU fails an assertion where these expect an IndexError, and keeps other things between calls.
+# A GPU fails an assertion where these expect an IndexError, and keeps other things between calls. The
+# last five hold the CPU's graphs, which fuse more pooling and derive no arrays from indices.
 ABOUT_THE_CPU = {
     "test_ids_out_of_range_raise_and_negative_ones_act_as_in_eager_mode",
     "test_layers_and_steps_share_the_grouping_until_the_edges_change",
+    "test_pooling_and_an_embeddings_gradient_follow_message_passing",
+    "test_message_passing.py::test_golden",
+    "test_two_layers_forward_and_backward",
+    "test_cast",
+    "test_work_that_waits_for_a_reduction_stays_outside",
 }
 
 
 def _tests_a_fusion(item):
-    if item.originalname in ABOUT_THE_CPU:
+    if ABOUT_THE_CPU & {item.originalname, f"{item.path.name}::{item.originalname}"}:
         return False
     return PASSES in item.path.parents and item.path.parent.name != "workarounds"
 
