@@ -31,7 +31,7 @@ test-sanitize: $(VENV)/.test
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -q --capture=sys -k "not (interpreter or compiled)" tests/test_malformed.py \
 		tests/test_fuzz.py $(addprefix tests/lowering/kernels/test_,kernels.py pattern_kernels.py \
-		block_kernels.py edge_program.py)
+		block_kernels.py edge_program.py edge_tiles.py grouped_product.py)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

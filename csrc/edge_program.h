@@ -10,20 +10,6 @@
 
 namespace sd {
 
-// Keeps a product from being fused into a sum in one program and not in another.
-template <class V>
-SD_INLINE V rounded(V v) {
-#if defined(__x86_64__)
-  if constexpr (sizeof(V) >= 16) asm("" : "+v"(v));
-#elif defined(__aarch64__)
-  if constexpr (sizeof(V) >= 16) asm("" : "+w"(v));
-#else
-  if constexpr (sizeof(V) >= 16) asm("" : "+m"(v));
-#endif
-  else asm("" : "+m"(v));
-  return v;
-}
-
 // What is subtracted from scores. If all so far are minus infinity, they must weigh nothing.
 template <class V>
 SD_INLINE V shift_for(V peak) { return peak == -__builtin_inff() ? V{} : peak; }

@@ -74,6 +74,7 @@ SD_UNARY(to_bfloat16, round_to<BFloat16>(a))
 
 namespace library {
 SD_MATH(exp, u10)
+SD_MATH(log1p, u10)
 }
 
 // Within about one unit in the last place. Inline for floats: a call would push a kernel's sums out of their
@@ -97,7 +98,29 @@ SD_INLINE V exp(V a) {
   }
 }
 
+// Softplus calls it for every number, so it is inline too. log(u) = n log(2) + 2 atanh(s) for the rounded
+// u = 1 + a, and the last term restores what that rounding lost.
+template <class V>
+SD_INLINE V log1p(V a) {
+  if constexpr (sizeof(a[0]) == 8) {
+    return library::log1p(a);
+  } else {
+    using Bits = Vec<uint32_t, sizeof(V) / 4>;
+    using Integers = decltype(a < a);
+    const V u = 1 + a;
+    const Integers whole = Integers(bit_cast<Bits>(u) - 0x3f3504f3) >> 23;
+    const V n = __builtin_convertvector(whole, V), f = bit_cast<V>(bit_cast<Bits>(u) - (Bits(whole) << 23)) - 1;
+    const V s = f / (2 + f), s2 = s * s;
+    const V series = s2 * (2.f / 3 + s2 * (2.f / 5 + s2 * (2.f / 7 + s2 * (2.f / 9))));
+    const V result = n * 0x1.62e4p-1f + (f - s * (f - series) + (n * 0x1.7f7d1cp-20f + (a - (u - 1)) / u));
+    const V outside = u == 0 ? V{} - __builtin_inff() : V{} + __builtin_nanf("");
+    return u > 0 ? (u < __builtin_inff() ? result : u) : outside;
+  }
+}
+
 SD_MATH(expm1, u10)
+SD_MATH(sin, u10)
+SD_MATH(cos, u10)
 SD_MATH(log, u10)
 SD_MATH(erf, u10)
 SD_MATH(tanh, u10)

@@ -9,7 +9,7 @@
 
 namespace sd {
 
-// Config names kLanes and kVectors, which make a tile of columns, and the limits kMostShort and kMostLong.
+// Config names kLanes and kVectors, which make a tile of columns, and the limit kMostShort.
 template <class Config>
 struct SmallProduct {
   static constexpr int kLanes = Config::kLanes, kVectors = Config::kVectors, kTile = kLanes * kVectors;
@@ -82,7 +82,6 @@ struct SmallProduct {
   // False, with nothing written, for sizes that are left to the BLAS.
   bool run() const {
     if (rows < kRows || !inner || columns < kTile || columns > kMostShort) return false;
-    if (rows > Config::kMostLong || inner > Config::kMostLong) return false;
     if (inner <= kMostShort) return many_rows(), true;
     return rows <= kMostShort && b_column == 1 && long_sums();
   }

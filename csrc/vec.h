@@ -163,6 +163,20 @@ SD_INLINE bool any_lane(Vec<T, N> v) {
   }
 }
 
+// Keeps a product from being fused into a sum in one program and not in another.
+template <class V>
+SD_INLINE V rounded(V v) {
+#if defined(__x86_64__)
+  if constexpr (sizeof(V) >= 16) asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  if constexpr (sizeof(V) >= 16) asm("" : "+w"(v));
+#else
+  if constexpr (sizeof(V) >= 16) asm("" : "+m"(v));
+#endif
+  else asm("" : "+m"(v));
+  return v;
+}
+
 constexpr int kCacheLine = 64;
 
 // The last byte is asked for too, because a span need not start on a line.

@@ -57,6 +57,10 @@ class Lowered:
     def programs(self):
         return [node.args[0] for node in self.nodes if "edge_program" in str(node.target)]
 
+    @property
+    def tiles(self):
+        return [node.args[0] for node in self.nodes if "edge_tiles" in str(node.target)]
+
     def wide_tensors(self, *edges, columns=4):
         """Those with one of these numbers of rows, or one that depends on the data, and more columns."""
         values = {node.name: node.meta.get("val") for node in self.nodes if "expand" not in node.name}

@@ -170,18 +170,15 @@ def test_edges_refilled_between_a_graph_and_its_backward(write, fresh_compiler):
 
 def test_inductor_does_not_reuse_prepared_indices(fresh_compiler):
     def function(x, edges):
-        y = message_passing(x, edges)
-        return y, (
-            y.flatten()[:30] * 1000
-        ).int()  # as large as the prepared indices, and made after their last use
+        y = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+        # As large as the prepared indices, and made after their last use.
+        return y, ((y @ y.T).flatten()[:30] * 1000).int()
 
-    run, edges = compiled(function), torch.randint(6, (2, 30))
+    run, x, edges = compiled(function), torch.randn(6, 8), torch.randint(6, (2, 30))
     for _ in range(2):
-        y, numbers = run(X, edges)
-        close(y, message_passing(X.double(), edges))
-        assert numbers.data_ptr() not in [
-            axis.stored.data_ptr() for axis in ownership.axes_of(list(edges), (6, 6), None)
-        ]
+        y, numbers = run(x, edges)
+        close(y, function(x.double(), edges)[0])
+        assert not ownership.is_owned(numbers)
 
 
 def test_new_indices_at_the_address_of_freed_ones():

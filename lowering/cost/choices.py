@@ -55,6 +55,42 @@ def regrouping(columns: int, itemsize: int) -> Choice:
     return Choice("edges", min(costs, key=costs.__getitem__), costs, "s an edge")
 
 
+def _fetching(columns: int, itemsize: int) -> float:
+    return CPU.work_seconds(Cost(0, columns * itemsize, lookups=1, gathered=columns * itemsize))
+
+
+def _multiplying(inner: int, columns: int, itemsize: int, degree: float) -> float:
+    """An edge's share of the product of a row that `degree` edges have."""
+    return CPU.work_seconds(Cost(2 * inner * columns, 0, columns * itemsize)) / max(degree, 1e-9)
+
+
+ON_EDGES, ON_NODES = "on the edges", "on the nodes"
+
+
+def moving_a_product(degree: float, inner: int, columns: int, itemsize: int) -> Choice:
+    """For each edge. On the nodes it has fewer rows, but an edge fetches `columns` instead of `inner`."""
+    costs = {
+        ON_EDGES: _fetching(inner, itemsize) + _multiplying(inner, columns, itemsize, 1),
+        ON_NODES: _fetching(columns, itemsize) + _multiplying(inner, columns, itemsize, degree),
+    }
+    return Choice("product", min(costs, key=costs.__getitem__), costs, "s an edge")
+
+
+AGGREGATE_FIRST, MULTIPLY_FIRST = "after aggregating", "before aggregating"
+
+
+def ordering_an_aggregation(
+    hops: int, out_degree: float, in_degree: float, inner: int, columns: int, itemsize: int, has_summand: bool
+) -> Choice:
+    """For each edge. What is added to the aggregate needs a product after it in either plan."""
+    at_sources, at_targets = (_multiplying(inner, columns, itemsize, n) for n in (out_degree, in_degree))
+    costs = {
+        AGGREGATE_FIRST: hops * _fetching(inner, itemsize) + at_targets,
+        MULTIPLY_FIRST: hops * _fetching(columns, itemsize) + at_sources + has_summand * at_targets,
+    }
+    return Choice("product", min(costs, key=costs.__getitem__), costs, "s an edge")
+
+
 SPARSE, DENSE = "sparse", "dense"
 
 # Below this share of entries the model never prefers the dense kernel, so a call need not ask it.

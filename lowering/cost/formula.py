@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.epilogue import Step
+from sparse_dispatch.lowering.ir.program import Step
 from sparse_dispatch.lowering.torch_internals import is_readable, leaves
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -1,1 +1,1 @@
-"""The small programs from which kernels are generated."""
+"""The one expression graph from which all fused kernels are generated, and its kinds of programs."""

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue, Step
+from sparse_dispatch.lowering.ir.expressions import Expression, Expressions
+from sparse_dispatch.lowering.ir.operations import POINTWISE, ROW_MEAN
+from sparse_dispatch.lowering.ir.program import ITSELF, Argument, Dialect, Program, text_of
 
 # rule(g, *tables, *scalars) returns the new rows of each table. It is called on tensors by the reference and
-# on Symbols by the code generators, so it may use only what a Symbol has.
+# on Expressions by the code generators, so it may use only what those have.
 Rule = Callable[..., tuple[Any, ...]]
 
 
@@ -51,51 +53,34 @@ class Update(NamedTuple):
 PreparedUpdate = Callable[[Sequence[Tensor], Sequence[Sequence[Scalar]], Tensor | None], None]
 
 
-class Symbol:
-    """A row, or a scalar, in a rule that is being traced."""
-
-    def __init__(self, name: str, steps: list[Step]) -> None:
-        self.name, self._steps = name, steps
-
-    def _then(self, operation: str, *others: "Symbol") -> "Symbol":
-        arguments: tuple[Argument, ...] = (self.name, *(other.name for other in others))
-        self._steps.append(Step(operation, arguments))
-        return Symbol(f"t{len(self._steps) - 1}", self._steps)
-
-    __add__ = functools.partialmethod(_then, "add")
-    __sub__ = functools.partialmethod(_then, "sub")
-    __mul__ = functools.partialmethod(_then, "mul")
-    __truediv__ = functools.partialmethod(_then, "div")
-    maximum = functools.partialmethod(_then, "maximum")
-    sqrt = functools.partialmethod(_then, "sqrt")
+_UPDATE = Dialect("update_rows", r"acc|[xs]\d+", (*POINTWISE, ROW_MEAN), {ITSELF: 1})
 
 
 def row_mean(x: Any) -> Any:
-    return x._then("row_mean") if isinstance(x, Symbol) else torch.mean(x, 1, keepdim=True)
+    return x.apply(ROW_MEAN) if isinstance(x, Expression) else torch.mean(x, 1, keepdim=True)
 
 
 @functools.cache
-def program_of(rule: Rule, tables: int, scalars: int) -> Epilogue:
+def program_of(rule: Rule, tables: int, scalars: int) -> Program:
     """`acc` is g, x0, x1, ... are the tables, and s0, s1, ... the scalars."""
-    steps: list[Step] = []
     names = ["acc", *(f"x{i}" for i in range(tables)), *(f"s{i}" for i in range(scalars))]
-    results = rule(*(Symbol(name, steps) for name in names))
-    return Epilogue(tuple(steps), tuple(result.name for result in results))
+    results = [(ITSELF, [x]) for x in rule(*map(Expressions().load, names))]
+    return _UPDATE.parse(text_of(results, lambda x: x.load and x.load.source))
 
 
-def needs_whole_rows(program: Epilogue) -> bool:
-    return any(step.operation == "row_mean" for step in program.steps)
+def needs_whole_rows(program: Program) -> bool:
+    return any(step.operation == ROW_MEAN for step in program.steps.values())
 
 
-def ignores_zeros(program: Epilogue, zero_scalar: int) -> bool:
+def ignores_zeros(program: Program, zero_scalar: int) -> bool:
     """Whether finite tables stay as they are where the gradient is 0, given that this scalar is 0."""
     same: dict[Argument, Argument] = {"acc": 0.0, f"s{zero_scalar}": 0.0}
-    for i, (operation, arguments) in enumerate(program.steps):
+    for name, (operation, arguments) in program.steps.items():
         values = [same.get(a, a) for a in arguments]
         if operation in ("div", "sqrt"):  # which may give what is not finite
             return False
         if operation == "mul" and 0 in values:
-            same[f"t{i}"] = 0.0
+            same[name] = 0.0
         elif operation in ("add", "sub") and values[1] == 0:
-            same[f"t{i}"] = values[0]
-    return all(same.get(result) == f"x{i}" for i, result in enumerate(program.results))
+            same[name] = values[0]
+    return all(same.get(result) == f"x{i}" for i, result in enumerate(program.terms))

@@ -102,7 +102,8 @@ class Axis:
 
     def derive(self, key: Hashable, other: "Axis", compute: Callable[[], T]) -> T:
         """compute(), remembered for as long as both axes live."""
-        derived = self._derived or vars(self).setdefault("_derived", weakref.WeakKeyDictionary())
+        if (derived := self._derived) is None:
+            derived = vars(self).setdefault("_derived", weakref.WeakKeyDictionary())
         if (results := derived.get(other)) is None:
             results = derived.setdefault(other, {})
         if key not in results:

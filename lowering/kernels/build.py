@@ -38,6 +38,7 @@ _INSTRUCTION_SETS = {
     "AVX2": (32, _AVX2),
     "AVX512": (64, (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")),
 }
+_BY_SLEEF = ("exp", "expm1", "log", "log1p", "erf", "tanh", "sigmoid", "sin", "cos")
 _TORCH = Path(torch.__file__).parent
 
 
@@ -67,7 +68,7 @@ def _flags(source: str) -> list[str]:
         flags.append("-fno-tree-vectorize")
     if "Half" in source or "float16" in source:  # older compilers lack the type behind it
         flags.append("-DSD_HALF_TYPES")
-    if any(f"op::{name}(" in source for name in ("exp", "expm1", "log", "erf", "tanh", "sigmoid")):
+    if any(f"op::{name}(" in source for name in _BY_SLEEF):
         flags += ["-DSD_SLEEF", f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
     return flags
 

@@ -5,9 +5,14 @@ from collections.abc import Callable, Sequence
 from torch.fx import Graph
 
 from sparse_dispatch.lowering.passes.edges import fuse_edges
+from sparse_dispatch.lowering.passes.edges.aggregations import order_aggregations
+from sparse_dispatch.lowering.passes.edges.masks import gather_masked_rows
+from sparse_dispatch.lowering.passes.edges.products import move_products
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
+from sparse_dispatch.lowering.passes.group_products import group_products
 from sparse_dispatch.lowering.passes.prepare_indices import prepare_indices
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
+from sparse_dispatch.lowering.passes.tiles import fuse_tiles
 from sparse_dispatch.lowering.passes.workarounds.keep_overwritten import keep_overwritten
 from sparse_dispatch.lowering.passes.workarounds.leave_to_aten import leave_to_aten
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import name_sizes
@@ -15,7 +20,16 @@ from sparse_dispatch.lowering.passes.workarounds.round_compared import round_com
 from sparse_dispatch.lowering.passes.workarounds.store_masks_as_bytes import store_masks_as_bytes
 from sparse_dispatch.lowering.passes.workarounds.unalias_index_put import unalias_index_put
 
-JOINT_PASSES = (fuse_edges, round_compared, prepare_indices)
+JOINT_PASSES = (
+    gather_masked_rows,
+    group_products,
+    move_products,
+    order_aggregations,
+    fuse_tiles,
+    fuse_edges,
+    round_compared,
+    prepare_indices,
+)
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
 POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place, unalias_index_put, leave_to_aten, store_masks_as_bytes)
 

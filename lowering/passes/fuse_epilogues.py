@@ -69,7 +69,7 @@ def _fuse(graph: Graph, root: Node, acc: torch.dtype, replace: Callable[..., lis
         builder.add(node)
     examples = [node.meta["val"] for node in results]
     fusion = (
-        str(builder.finish(results)),
+        builder.finish(results),
         builder.operands,
         [name_of(example.dtype) for example in examples],
     )

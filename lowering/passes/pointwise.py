@@ -1,4 +1,4 @@
-"""From pointwise ATen nodes to the steps of an epilogue or an edge program."""
+"""From pointwise ATen nodes to expressions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,24 +8,26 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparse_dispatch.lowering.dtypes import HALF, name_of
-from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue, Step
+from sparse_dispatch.lowering.ir.expressions import Expressions, Term
+from sparse_dispatch.lowering.ir.program import ITSELF, text_of
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type
 
 
-def _same_name(name: str) -> Callable[..., Argument]:
+def _same_name(name: str) -> Callable[..., Term]:
     return lambda emit, *arguments: emit(name, *arguments)
 
 
-def _scaling_second(name: str) -> Callable[..., Argument]:
+def _scaling_second(name: str) -> Callable[..., Term]:
     return lambda emit, a, b, alpha=1.0: emit(name, a, b if alpha == 1 else emit("mul", b, alpha))
 
 
-_DIRECT = "mul div neg abs relu maximum minimum eq ne lt le gt ge where exp expm1 log erf tanh sqrt sigmoid"
+_DIRECT = """mul div neg abs relu maximum minimum eq ne lt le gt ge where
+exp expm1 log log1p erf tanh sqrt sigmoid sin cos"""
 
 # Inductor has by now decomposed the activations and their derivatives into these.
-_TRANSLATIONS: dict[Any, Callable[..., Argument]] = {
+_TRANSLATIONS: dict[Any, Callable[..., Term]] = {
     **{getattr(aten, name): _same_name(name) for name in _DIRECT.split()},
     aten.add: _scaling_second("add"),
     aten.sub: _scaling_second("sub"),
@@ -47,12 +49,13 @@ def operation_of(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-_POWERS: dict[Any, Callable[..., Argument]] = {
+_POWERS: dict[Any, Callable[..., Term]] = {
     2: lambda emit, a: emit("mul", a, a),
     0.5: _same_name("sqrt"),
     -0.5: _TRANSLATIONS[aten.rsqrt],
     -1: _TRANSLATIONS[aten.reciprocal],
     1: lambda emit, a: emit("mul", a, 1.0),
+    3: lambda emit, a: emit("mul", emit("mul", a, a), a),
 }
 
 
@@ -80,7 +83,8 @@ def constant_of(x: Any) -> float | None:
         value, dtype = x.args[-1], x.meta["val"].dtype
         if isinstance(value, bool | int | float) and (value in (0, 1) or dtype not in (*HALF, torch.bool)):
             return float(value)
-    return None
+    is_zeroth_power = isinstance(x, Node) and x.target is aten.pow.Tensor_Scalar and x.args[1] == 0
+    return 1.0 if is_zeroth_power else None  # as in the second derivative of a square
 
 
 def can_translate(node: Node, acc: torch.dtype, moves_numbers: bool = False) -> bool:
@@ -109,24 +113,18 @@ class EpilogueBuilder:
     """Starts from the node whose sums are `acc`."""
 
     def __init__(self, root: Node, acc: torch.dtype) -> None:
-        self.acc = acc
-        self.steps: list[Step] = []
+        self.acc, self._expressions = acc, Expressions()
         self.operands: list[Node] = []
-        self._values: dict[Node, Argument] = {root: "acc"}
+        self._values: dict[Node, Term] = {root: self._expressions.load("acc")}
         self._unrounded: set[Node] = set()
 
-    def _emit(self, operation: str, *arguments: Argument) -> str:
-        if (step := Step(operation, arguments)) not in self.steps:
-            self.steps.append(step)
-        return f"t{self.steps.index(step)}"
-
-    def _argument(self, x: Any) -> Argument:
+    def _argument(self, x: Any) -> Term:
         if x in self._unrounded:
-            return self._emit(f"to_{name_of(x.meta['val'].dtype)}", self._values[x])
+            return self._expressions.apply(f"to_{name_of(x.meta['val'].dtype)}", self._values[x])
         if x not in self._values:
             if (constant := constant_of(x)) is not None:
                 return constant
-            self._values[x] = f"x{len(self.operands)}"
+            self._values[x] = self._expressions.load(f"x{len(self.operands)}")
             self.operands.append(x)
         return self._values[x]
 
@@ -137,7 +135,9 @@ class EpilogueBuilder:
             if node.meta["val"].dtype in {torch.float32, *HALF} - {self.acc}:
                 self._unrounded.add(node)
         else:
-            self._values[node] = translate(node, self._emit, self._argument)
+            self._values[node] = translate(node, self._expressions.apply, self._argument)
 
-    def finish(self, results: list[Node]) -> Epilogue:
-        return Epilogue(tuple(self.steps), tuple(str(self._values[node]) for node in results))
+    def finish(self, results: list[Node]) -> str:
+        return text_of(
+            [(ITSELF, [self._values[node]]) for node in results], lambda x: x.load and x.load.source
+        )

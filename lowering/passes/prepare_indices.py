@@ -22,6 +22,8 @@ from sparse_dispatch.lowering.passes.edges.forms import is_backward, plain, shap
 from sparse_dispatch.lowering.primitives import (
     block_linear,
     edge_program,
+    edge_tiles,
+    grouped_product,
     prepare,
     sampled_blocks,
     sampled_dot,
@@ -31,6 +33,9 @@ from sparse_dispatch.lowering.primitives import (
 from sparse_dispatch.lowering.primitives.edge_program import IDS, OFFSETS
 from sparse_dispatch.lowering.primitives.indices import CLAIMED_OFFSETS
 from sparse_dispatch.lowering.torch_internals import storage_of, surely, uses_cuda_graphs
+
+_BY_TYPE = (grouped_product.PRODUCT, grouped_product.OUTER)
+_WITH_AXES = (edge_program.OPERATOR, edge_tiles.OPERATOR, *_BY_TYPE)
 
 
 class _Use(NamedTuple):
@@ -87,7 +92,7 @@ def _matrix_shape(node: Node) -> tuple[Any, ...]:
 
 def _uses(node: Node) -> Iterator[_Use | None]:
     args: Any = node.args
-    if node.target is edge_program.OPERATOR:
+    if node.target in _WITH_AXES:
         for axis in zip(*args[1:4], strict=True):
             yield _Use(*axis, args[4], "node")  # type: ignore[call-arg]
     elif shape := _matrix_shape(node):
@@ -137,13 +142,15 @@ def _is_grouped(node: Node) -> bool:
     """Whether its kernel takes the entries row by row."""
     if node.target is edge_program.OPERATOR:
         return not parse(node.args[0]).is_map  # type: ignore[arg-type]
-    return node.target not in (sampled_dot.OPERATOR, sampled_blocks.OPERATOR)
+    return node.target not in (sampled_dot.OPERATOR, sampled_blocks.OPERATOR, edge_tiles.OPERATOR)
 
 
 def _add_derived(uses: dict[Node, list[_Use | None]]) -> None:
     """The uses are of prepared indices. Each array is computed once, before the first kernel to read it."""
     grouped = {node: found[0] for node, found in uses.items() if found[0] and _is_grouped(node)}
-    scheduled = {use.indices for node, use in grouped.items() if node.target is not block_linear.OPERATOR}
+    scheduled = {
+        use.indices for node, use in grouped.items() if node.target not in (block_linear.OPERATOR, *_BY_TYPE)
+    }
 
     groupings: dict[Node, list[Any]] = {}
     lists: dict[tuple[Node, Node | None], Node] = {}
@@ -187,7 +194,7 @@ def prepare_indices(graph: Graph) -> None:
         for place, use in enumerate(found):
             if use and (key := _contents(use)) in needed:
                 indices[place] = prepared[key] = prepared.get(key) or _prepared(node, use)
-        if node.target is edge_program.OPERATOR:
+        if node.target in _WITH_AXES:
             forms = [OFFSETS if use.form == OFFSETS else IDS for use in filter(None, found)]
             node.args = (node.args[0], indices, forms, *node.args[3:])
         else:

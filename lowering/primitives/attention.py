@@ -4,12 +4,18 @@ Forward is one kernel, with an online softmax. Backward keeps two numbers for ea
 the scores again: in one kernel by rows for q, and in one by columns for k and v.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir.derivatives import gradients
+from sparse_dispatch.lowering.ir.edge_program import ENTRY
+from sparse_dispatch.lowering.ir.expressions import Expressions, Layout
+from sparse_dispatch.lowering.ir.operations import SUM_WIDTH
+from sparse_dispatch.lowering.ir.program import WHOLE, numbered_text_of
 from sparse_dispatch.lowering.primitives.edge_program import axes_for, run_program
 from sparse_dispatch.lowering.primitives.indices import expand_offsets
 from sparse_dispatch.lowering.primitives.matrix import Entries
@@ -28,29 +34,25 @@ class Weights(NamedTuple):
     gain: Tensor
 
 
-def _program(text: str, weights: Weights, row: str = "i", column: str = "j") -> str:
-    """`text` goes on from t3, the score, and t5, the factor of the weight."""
-    lowest = torch.finfo(
-        weights.scale.dtype
-    ).min  # not infinite, so that a row with nothing allowed gives zeros
-    names = {"q": f"x0[{row},h]", "k": f"x1[{column},h]", "v": f"x2[{column},h]", "g": f"x7[{row},h]"}
-    names |= {"peak": f"x8[{row},h]", "total": f"x9[{row},h]", "mean": f"x10[{row},h]"}
-    kept = "x5[e,h]" if weights.kept.dim() == 2 else "x5[e]"
-    return (
-        f"t0 = mul({{q}}, {{k}}); t1 = sum_width(t0); t2 = mul(t1, x3[0]); t3 = where(x4[e], t2, {lowest}); "
-        f"t4 = mul(x4[e], x6[0]); t5 = mul({kept}, t4); {text}"
-    ).format(**names)
-
-
-_FORWARD = "t6 = mul(t5, {v}); return peak(t3, 0.0), total(t3), weighted(t6, 0.0)"
-# t9 is the softmax, and t16 the gradient of the dot product. A GPU may sum that in another order than before.
-_BACKWARD = (
-    "t6 = sub(t3, {peak}); t7 = minimum(t6, 0.0); t8 = exp(t7); t9 = div(t8, {total}); t10 = mul({g}, {v}); "
-    "t11 = sum_width(t10); t12 = mul(t11, t5); t13 = sub(t12, {mean}); t14 = mul(t13, t9); "
-    "t15 = mul(t14, x3[0]); t16 = where(x4[e], t15, 0.0); "
-)
-_FOR_Q = _BACKWARD + "t17 = mul(t16, {k}); return sum(t17)"
-_BY_COLUMNS = _BACKWARD + "t17 = mul(t16, {q}); t18 = mul(t9, t5); t19 = mul(t18, {g}); return "
+@functools.cache
+def _program(wanted: tuple[int, ...], acc: torch.dtype, kept_has_heads: bool) -> str:
+    """Forward, or the gradients of these of q, k and v. That of q goes by rows, and the others by columns."""
+    row, column = ("j", "i") if any(wanted) else ("i", "j")
+    load, wide, narrow = Expressions().load, Layout(2, 2), Layout(2, 1)  # only 1 is told from other sizes
+    q, k, v = (load(n, place, wide) for n, place in enumerate((row, column, column)))
+    scale, allowed, gain = load(3, WHOLE), load(4, ENTRY), load(6, WHOLE)
+    kept = load(5, ENTRY, narrow) if kept_has_heads else load(5, ENTRY)
+    lowest = torch.finfo(acc).min  # not infinite, so that a row with nothing allowed gives zeros
+    score = allowed.apply("where", (q * k).apply(SUM_WIDTH) * scale, lowest)
+    factor = kept * (allowed * gain)
+    if not wanted:
+        return numbered_text_of([("peak", [score, 0.0]), ("total", [score]), ("weighted", [factor * v, 0.0])])
+    g, (peak, total, mean) = load(7, row, wide), (load(n, row, narrow) for n in (8, 9, 10))
+    # A GPU may sum the dot product in another order than forward did, and so pass the peak.
+    softmax = (score - peak).apply("minimum", 0.0).apply("exp") / total
+    loss = (g * v).apply(SUM_WIDTH) * factor
+    found = gradients({score: (loss - mean) * softmax, loss: softmax}, [q, k, v])
+    return numbered_text_of([("sum", [found[n]]) for n in wanted])
 
 
 def _composed(entries: Entries, q: Tensor, k: Tensor, v: Tensor, weights: Weights) -> Tensor:
@@ -79,7 +81,9 @@ class _Attention(torch.autograd.Function):
         pattern = axes_for(entries, rows, k.size(0)), weights.allowed.size(0), heads
         # The gradient of the scores is a difference, for which a rounded result would not do.
         dtypes = [acc, acc, acc if any(ctx.needs_input_grad) else q.dtype]
-        peak, total, out = run_program(_program(_FORWARD, weights), *pattern, [q, k, v, *weights], dtypes)
+        peak, total, out = run_program(
+            _program((), acc, weights.kept.dim() == 2), *pattern, [q, k, v, *weights], dtypes
+        )
         ctx.layout = entries.layout
         ctx.save_for_backward(
             *entries[:2], q, k, v, *weights, peak, total, out := out.view(rows, heads, v.size(2))
@@ -102,18 +106,13 @@ class _Attention(torch.autograd.Function):
         axes, sizes = axes_for(entries, q.size(0), k.size(0)), (weights.allowed.size(0), q.size(1))
         operands = [q, k, v, *weights, grad.contiguous(), peak, total, (grad * out).sum(2)]
         grads: list[Tensor | None] = [None] * 3
-        if needed[0]:
-            grads[0] = run_program(_program(_FOR_Q, weights), axes, *sizes, operands, [q.dtype])[0].view(
-                q.shape
-            )
-        wanted = [n for n in (1, 2) if needed[n]]
-        for together in [wanted] if surely(k.size(2) == v.size(2)) else [[n] for n in wanted]:
-            if together:
-                text = _BY_COLUMNS + ", ".join("sum(t17)" if n == 1 else "sum(t19)" for n in together)
-                dtypes = [q.dtype] * len(together)
-                results = run_program(_program(text, weights, "j", "i"), axes[::-1], *sizes, operands, dtypes)
-                for n, result in zip(together, results, strict=True):
-                    grads[n] = result.view(operands[n].shape)
+        wanted = tuple(n for n in (1, 2) if needed[n])
+        kernels = [wanted] if surely(k.size(2) == v.size(2)) else [(n,) for n in wanted]
+        for together in filter(None, [(0,) * needed[0], *kernels]):
+            text, order = _program(together, peak.dtype, weights.kept.dim() == 2), -1 if any(together) else 1
+            results = run_program(text, axes[::order], *sizes, operands, [q.dtype] * len(together))
+            for n, result in zip(together, results, strict=True):
+                grads[n] = result.view(operands[n].shape)
         return None, *grads, None
 
 

@@ -15,16 +15,9 @@ from sparse_dispatch.lowering.cost.formula import Cost, cost_of, count_arithmeti
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, name_of
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir import epilogue as epilogues
-from sparse_dispatch.lowering.ir.edge_program import (
-    AXES,
-    ENTRY,
-    ROW,
-    SUM_WIDTH,
-    WHOLE,
-    EdgeProgram,
-    Shape,
-    parse,
-)
+from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY, ROW, parse
+from sparse_dispatch.lowering.ir.operations import SUM_WIDTH
+from sparse_dispatch.lowering.ir.program import WHOLE, Program, Shape
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu.edge_program import Launch
 from sparse_dispatch.lowering.kernels.ownership import axis_of
@@ -37,7 +30,7 @@ from sparse_dispatch.lowering.torch_internals import empty_on_cpu, guard_for
 IDS, WRAPPING_IDS, OFFSETS = "ids", "wrapping", "offsets"
 
 
-def widths_of(program: EdgeProgram, heads: int, operands: Sequence[Tensor]) -> list[int]:
+def widths_of(program: Program, heads: int, operands: Sequence[Tensor]) -> list[int]:
     widths = [1] * len(operands)
     for operand, place, headed in program.reads.values():
         columns = math.prod(operands[operand].shape[place != WHOLE :])
@@ -46,12 +39,12 @@ def widths_of(program: EdgeProgram, heads: int, operands: Sequence[Tensor]) -> l
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_shapes(program: EdgeProgram, widths: tuple[int, ...]) -> list[Shape]:
+def _result_shapes(program: Program, widths: tuple[int, ...]) -> list[Shape]:
     return program.result_shapes(program.shapes(widths))
 
 
 def _new_outputs(
-    program: EdgeProgram, shapes: list[Shape], like: Tensor, rows: int, heads: int, dtypes: Sequence[str]
+    program: Program, shapes: list[Shape], like: Tensor, rows: int, heads: int, dtypes: Sequence[str]
 ) -> list[Tensor]:
     """The epilogue's outputs stand for the last result."""
     shapes = shapes + shapes[-1:] * (len(dtypes) - len(program.results))
@@ -61,7 +54,16 @@ def _new_outputs(
     ]
 
 
-def _check(program: EdgeProgram, axes: Sequence[Axis], nnz: int, operands: Sequence[Tensor]) -> None:
+def axes_of(indices: Sequence[Tensor], forms: Sequence[str], sizes: Sequence[int], nnz: int) -> list[Axis]:
+    return [
+        axis_of(
+            ids if ids.dim() == 1 else ids.flatten(), size, nnz, form == OFFSETS, "node", form == WRAPPING_IDS
+        )
+        for ids, form, size in zip(indices, forms, sizes, strict=True)
+    ]
+
+
+def check_operands(program: Program, axes: Sequence[Axis], nnz: int, operands: Sequence[Tensor]) -> None:
     rows = {ENTRY: nnz} | {name: axis.size for name, axis in zip(AXES, axes, strict=False)}
     devices = {axis.device for axis in axes} | {x.device for x in operands}
     if len(devices) > 1:
@@ -126,12 +128,7 @@ def _implementation(
     epilogue_operands: Sequence[Tensor],
     dtypes: Sequence[str],
 ) -> list[Tensor]:
-    axes = [
-        axis_of(
-            ids if ids.dim() == 1 else ids.flatten(), size, nnz, form == OFFSETS, "node", form == WRAPPING_IDS
-        )
-        for ids, form, size in zip(indices, forms, sizes, strict=True)
-    ]
+    axes = axes_of(indices, forms, sizes, nnz)
     key = text, epilogue, heads, acc, len(axes), len(operands), len(epilogue_operands), *dtypes
     if all(map(runs_cpp, indices or operands)):
         for prepared in _prepared.get(key, ()):
@@ -140,7 +137,7 @@ def _implementation(
     program, like, given = parse(text), [*indices, *operands][0], [*operands, *epilogue_operands]
     # A number may come as a tensor on the CPU.
     operands = [x.contiguous() if x.dim() else x.to(like.device) for x in operands]
-    _check(program, axes, nnz, operands)
+    check_operands(program, axes, nnz, operands)
     widths, rows = tuple(map(int, widths_of(program, heads, operands))), nnz if program.is_map else sizes[0]
     outputs = _new_outputs(program, _result_shapes(program, widths), like, rows, heads, dtypes)
     if outputs[-1].numel():
@@ -208,7 +205,7 @@ def run_program(
 _RESULT_FLOPS = {"each": 0, "total": 3, "weighted": 2}
 
 
-def _flops_of_entry(program: EdgeProgram, shapes: dict[Any, Shape], heads: Any) -> Any:
+def _flops_of_entry(program: Program, shapes: dict[Any, Shape], heads: Any) -> Any:
     steps = sum(
         count_arithmetic([step])
         * shapes[step.arguments[0] if step.operation == SUM_WIDTH else name].columns(heads)

@@ -102,5 +102,5 @@ def product_cost(result: Any, row: Any, col: Any, layout: str, weights: Any, x: 
 
 
 def with_epilogue(cost: Cost, result: Any, epilogue: str, operands: Any) -> Cost:
-    flops = count_arithmetic(parse(epilogue).steps) * math.prod(result.shape)
+    flops = count_arithmetic(parse(epilogue).steps.values()) * math.prod(result.shape)
     return cost._replace(flops=cost.flops + flops, bytes_read=cost.bytes_read + size_of(operands))

@@ -10,7 +10,8 @@ from torch import Tensor
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of
 from sparse_dispatch.lowering.dtypes import INDICES, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue, parse
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY, parse
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu import segment_reduce as cpu
 from sparse_dispatch.lowering.kernels.cpu.config import PreparedProduct, are_lists
@@ -68,7 +69,7 @@ def _run(
     weights: Tensor | None,
     x: Tensor,
     rows: int,
-    epilogue: Epilogue,
+    epilogue: Program,
     operands: Sequence[Tensor],
     dtypes: Sequence[torch.dtype],
 ) -> list[Tensor]:

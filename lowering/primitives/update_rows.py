@@ -10,7 +10,7 @@ import torch
 from sparse_dispatch.lowering.cost.formula import SORT_PASSES, Cost, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.ir.epilogue import Epilogue, Step
+from sparse_dispatch.lowering.ir.program import Program, Step
 from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Rule, Scalar, Update, program_of
 from sparse_dispatch.lowering.kernels.select import REFERENCE, Kernels, kernels_for
 from sparse_dispatch.lowering.primitives.matrix import as_terms
@@ -71,19 +71,19 @@ def prepare_update(rule: Rule, updates: Sequence[Update]) -> PreparedUpdate | No
     return None if kernels is REFERENCE else kernels.prepare_update(rule, updates, acc)
 
 
-def _needed_steps(program: Epilogue, scalars: Sequence[Scalar]) -> dict[str, Step]:
+def _needed_steps(program: Program, scalars: Sequence[Scalar]) -> dict[str, Step]:
     """Without the terms that a scalar of 0 removes, and the products by 1."""
     same: dict[Any, Any] = {f"s{i}": value for i, value in enumerate(scalars) if value in (0, 1)}
     steps = {}
-    for i, (operation, arguments) in enumerate(program.steps):
+    for name, (operation, arguments) in program.steps.items():
         values = [same.get(a, a) for a in arguments]
         neutral = {"mul": 1, "add": 0}.get(operation)
         if operation == "mul" and 0 in values:
-            same[f"t{i}"] = 0
+            same[name] = 0
         elif neutral in values:
-            same[f"t{i}"] = values[values[0] == neutral]
+            same[name] = values[values[0] == neutral]
         else:
-            steps[f"t{i}"] = Step(operation, tuple(values))
+            steps[name] = Step(operation, tuple(values))
     return steps
 
 
@@ -104,7 +104,7 @@ def _flops_of_row(rule: Rule, update: Update, width: Any) -> Any:
 
     means = [step.arguments[0] for step in steps.values() if step.operation == "row_mean"]
     read = {a for step in steps.values() for a in step.arguments}
-    return flops({*program.results, *(set(steps) - read)}) + sum(width + flops({mean}) for mean in means)
+    return flops({*program.terms, *(set(steps) - read)}) + sum(width + flops({mean}) for mean in means)
 
 
 def update_cost(rule: Rule, update: Update, distinct: Any) -> Cost:

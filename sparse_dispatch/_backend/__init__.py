@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from sparse_dispatch._backend import aliases, boundary, inductor, ordering, sampling, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks
+from sparse_dispatch._backend.dynamo.double_backward import refusing_double_backward
 from sparse_dispatch._core.activation import first_use
 from sparse_dispatch.lowering.kernels.build import has_compiler
 from sparse_dispatch.lowering.torch_internals import with_torch_function
@@ -43,7 +44,8 @@ class _Backend:
         def compile_plain(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             if is_sparse_work and graphs.runs_on_cpu(graph) and not has_compiler():
                 return inductor.compile_without_kernels(graph, inputs)
-            return inductor.compile_with_passes(graph, inputs, mode, options, is_sparse_work)
+            compiled = inductor.compile_with_passes(graph, inputs, mode, options, is_sparse_work)
+            return refusing_double_backward(compiled)
 
         is_sparse_work = graphs.has_sparse_work(graph)
         return lower(graph, inputs, compile_plain)

@@ -15,6 +15,7 @@ from sparse_dispatch._explain.records import EAGER
 from sparse_dispatch.lowering.cost import dense
 from sparse_dispatch.lowering.cost.formula import FORMULAS, Cost, Spec, expected_distinct, size_of
 from sparse_dispatch.lowering.ir import edge_program, epilogue
+from sparse_dispatch.lowering.ir.program import Step
 from sparse_dispatch.lowering.torch_internals import leaves, map_instances
 
 # For each of ours with a size that depends on the data: its name, and a guess for meta tensors.
@@ -110,13 +111,20 @@ def _of_dense_kernel(name: str, cost: Cost, result: Any, arguments: list[Any]) -
 
 
 def _fused_into(name: str, arguments: list[Any]) -> list[str]:
-    steps: list[epilogue.Step] = []
+    steps: list[Step] = []
     if name == "fused_segment_reduce":
-        steps += epilogue.parse(arguments[6]).steps
+        steps += epilogue.parse(arguments[6]).steps.values()
     elif name == "edge_program":
         program = edge_program.parse(arguments[0])
-        steps += [*program.steps.values(), *program.results, *epilogue.parse(arguments[8]).steps]
+        steps += [*program.steps.values(), *program.results, *epilogue.parse(arguments[8]).steps.values()]
+    elif name == "edge_tiles":
+        program = edge_program.parse_tiles(arguments[0])
+        steps += [
+            *program.steps.values(),
+            *(r._replace(operation=r[0].split("_")[0]) for r in program.results),
+        ]
     words = {"peak": "softmax", "total": "softmax", "weighted": "sum", "sum_width": "dot", "each": ""}
+    words |= {"product": "mm", "outer": "mm", "sum_groups": "sum", "repeat": ""}
     found = [words.get(step.operation, step.operation) for step in steps]
     return [*filter(None, found), *(["bias"] if name == "block_linear" and arguments[5] is not None else [])]
 

@@ -11,7 +11,13 @@ WIDTH = 100
 _MOST_NAME, _MOST_SOURCE = 22, 22
 _TEXT_COLUMNS = 3  # the rest are numbers, and align to the right
 
-_QUESTIONS = {"order": "order of products", "kernel": "kernel", "edges": "edges", "all-reduce": "all-reduce"}
+_QUESTIONS = {
+    "order": "order of products",
+    "kernel": "kernel",
+    "edges": "edges",
+    "product": "matrix product",
+    "all-reduce": "all-reduce",
+}
 
 
 def short(number: float, unit: str = "") -> str:

@@ -157,6 +157,13 @@ DYNAMO = Feature(
     reads=(f"{_BUILDER}:VariableBuilder.wrap_symint(self, value, dynamism)",),
     adds=("torch._dynamo.variables.tensor:TensorVariable",),
 )
+INNER_GRADIENTS = Feature(
+    "tracing of autograd.grad",
+    "the first compile",
+    "A loss on a gradient, such as forces, needs torch.func.grad inside the compiled function.",
+    ("torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function(self, tx, args, kwargs)",),
+    reads=("torch._dynamo.config:trace_autograd_ops",),
+)
 INDUCTOR = Feature(
     "direct calls from Inductor's code",
     "the first compile",

@@ -13,6 +13,7 @@ from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._embeddings.functional import embedding_bag
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, name_of
 from sparse_dispatch.lowering.kernels.select import kernels_on, on_cpu_use
+from sparse_dispatch.lowering.primitives import edge_tiles, grouped_product
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.indices import check_indices, compress_ids, expand_offsets
@@ -110,6 +111,20 @@ def _attention(d: Data) -> Sequence[Tensor]:
     return [y, *torch.autograd.grad(y, [q, k, v], d.normal(*y.shape))]
 
 
+def _edge_tiles(d: Data) -> Sequence[Tensor]:
+    program = "t0 = product(x0[j], x1[0]); t1 = tanh(t0); return sum_i(t1), max_i(t1), outer(x0[j], t1)"
+    axes, acc = ([d.row, d.col], ["ids"] * 2, [d.rows, _COLUMNS]), accumulation_dtype(d.dtype)
+    operands = [d.features(), d.features(d.width) / 4]
+    sums, greatest, outer = edge_tiles.OPERATOR(program, *axes, d.nnz, operands, acc, [name_of(acc)] * 3)
+    return [sums, greatest.clamp_min(-1), outer]
+
+
+def _grouped_product(d: Data) -> Sequence[Tensor]:
+    x, types = d.features(d.nnz), ([d.col], ["ids"], [_COLUMNS], d.nnz)
+    y = grouped_product.PRODUCT(x, *types, d.normal(_COLUMNS, d.width, 5))
+    return [y, grouped_product.OUTER(x, *types, d.normal(d.nnz, 5))]
+
+
 def _group(d: Data) -> Sequence[Tensor]:
     narrow = group([d.row, d.col], [d.rows, _COLUMNS])
     return [*narrow, *group([d.row, d.col << 30], [d.rows, _COLUMNS << 30])]
@@ -161,6 +176,7 @@ def variants(every: bool = False) -> list[Variant]:
     found = [Variant(case) for case in (_group, _segments)]
     found += [Variant(_sparse_product, dtype) for dtype in FLOATS[:2]]
     found += [Variant(_dense_update, dtype, 20) for dtype in FLOATS]
+    found += [Variant(case, dtype, 20) for case in (_edge_tiles, _grouped_product) for dtype in FLOATS[1:3]]
     for i, case in enumerate(_BY_WIDTH):
         for j, dtype in enumerate(FLOATS):
             widths = _WIDTHS if every else [_WIDTHS[(2 * j + 7 * (i + 1)) % len(_WIDTHS)]]

@@ -38,6 +38,10 @@ CASES = {
     "compress_ids": (ROW, 3),
     "deposit_gradient": (torch.tensor(-1.0, dtype=torch.float64), 0, COL, ROW, WEIGHTS, BY_ROW, None),
     "edge_program": arguments_of(PROGRAM, AXES, 5, 1, [BY_ROW, BY_COL], F32, [F32]),
+    "edge_tiles": (
+        "t0 = product(x0[j], x1[0]); return sum_i(t0), each(t0), outer(t0, x0[j])",
+        *([OFFSETS, COL], ["offsets", "ids"], [3, 4], 5, [BY_COL, values(2, 3)], F32, ["float32"] * 3),
+    ),
     "expand_offsets": (OFFSETS, 5),
     "fused_segment_reduce": (
         *(*CSR, WEIGHTS, BY_COL, 3),
@@ -45,6 +49,8 @@ CASES = {
     ),
     "group": ([ROW, COL], [3, 4]),
     "group_ids": (COL, "ids", 4, 5, torch.int32, False),
+    "grouped_outer": (values(5, 2), [COL], ["ids"], [4], 5, values(5, 3)),
+    "grouped_product": (values(5, 2), [COL], ["ids"], [4], 5, values(4, 2, 3)),
     "join_batches": (torch.stack([OFFSETS, OFFSETS]), 5),
     "list_ids": (OFFSETS, "offsets", 3, 5, torch.int32, torch.tensor([4, 0, 1, 3, 2])),
     "locate": ([ROW, COL], [torch.tensor([0, 2]), torch.tensor([1, 2])], [3, 4]),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.edge_program import ENTRY, EdgeProgram
-from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.edge_program import ENTRY
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, address_of, dtype_of
@@ -23,7 +23,7 @@ _MOST_LANES = 16
 def _kernel(
     signature: Signature,
     offset: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     extras: tuple[Operand, ...],
     outputs: tuple[torch.dtype, ...],
 ) -> tuple[Kernel | None, int]:
@@ -40,12 +40,12 @@ class Launch:
 
     def __init__(
         self,
-        program: EdgeProgram,
+        program: Program,
         heads: int,
         operands: Sequence[Tensor],
         widths: tuple[int, ...],
         acc: torch.dtype,
-        epilogue: Epilogue,
+        epilogue: Program,
         extras: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
@@ -55,7 +55,8 @@ class Launch:
         self.reads_entries = any(read.place == ENTRY for read in program.reads.values())
         self.operands, self.outputs = (tuple(x.dtype for x in part) for part in (operands, outputs))
         self.extras = tuple(Operand(x.dtype, x.stride(1) == 1) for x in extras)
-        self.strides = [x.stride(0) for x in extras]
+        # Each extra's address and row stride go before the epilogue's outputs, which are the last fields.
+        self.places = [(len(program.results) - 1 - len(outputs), x.stride(0)) for x in extras]
         self._kernels: dict[tuple[object, ...], tuple[Kernel | None, int]] = {}
 
     def _find(self, nnz: int, arrays: Sequence[Tensor | None]) -> tuple[Kernel | None, int]:
@@ -95,23 +96,29 @@ class Launch:
         partials = None
         if not self.is_map and nnz >= BLOCK and row.longest_group >= BLOCK:
             partials = offsets.new_empty(nnz // BLOCK * partial_bytes, dtype=torch.uint8)
-        first, *fields = [0 if x is None else x.data_ptr() for x in (*arrays, *operands, *outputs)]
-        before_epilogue = len(arrays) + len(operands) + len(self.program.results) - 2
-        for x, stride in zip(reversed(extras), reversed(self.strides), strict=True):
-            fields[before_epilogue:before_epilogue] = x.data_ptr(), stride
-        sizes = rows, self.heads * self.widest, torch.get_num_threads(), nnz, self.heads
-        kernel(first, address_of(partials), *sizes, *fields)
+        fields = [0 if x is None else x.data_ptr() for x in (*arrays, *operands, *outputs)]
+        for x, (at, stride) in zip(extras, self.places, strict=True):
+            fields[at:at] = x.data_ptr(), stride
+        fields[1:1] = (
+            address_of(partials),
+            rows,
+            self.heads * self.widest,
+            torch.get_num_threads(),
+            nnz,
+            self.heads,
+        )
+        kernel(*fields)
         return True
 
 
 def edge_program(
-    program: EdgeProgram,
+    program: Program,
     axes: Sequence[Axis],
     heads: int,
     operands: Sequence[Tensor],
     widths: tuple[int, ...],
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     extras: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> Launch | None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sparse_dispatch.lowering.ir.edge_program import COMBINED_BY, IDENTITY_OF
-from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES
 from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, declarations
 from sparse_dispatch.lowering.kernels.cpu.edge_values import Values
-from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct, expression
+from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
+from sparse_dispatch.lowering.kernels.cpu.pointwise import value_source
 
 _CHUNK = 32  # scores that are kept between the two loops of the online softmax
 
@@ -22,7 +23,7 @@ class Source:
     def __init__(self, values: Values) -> None:
         self.values, self.program = values, values.program
         self.kinds = [result.operation for result in self.program.results]
-        self.terms = [result.arguments[0] for result in self.program.results]
+        self.terms = self.program.terms
         self.is_wide = [shape.width > 1 for shape in values.results]
         self.all = range(len(self.kinds))
 
@@ -122,15 +123,15 @@ class Source:
             if kind == "weighted":
                 value, constants = f"{value} * {of(f'share{n}')}", ()
             if kind != "sum":
-                value = f"count ? {value} : {expression(constants[0] if constants else 0.0, 'V')}"
+                value = f"count ? {value} : {value_source(constants[0] if constants else 0.0, 'V')}"
             return self._store(n, value, "row")
 
         lines = []
         if self.program.score is not None:  # if every score is minus infinity, there is no softmax
-            lines.append(f"const N total = state.s1 == 0 ? {expression(math.nan, 'N')} : state.s1;")
+            lines.append(f"const N total = state.s1 == 0 ? {value_source(math.nan, 'N')} : state.s1;")
             for n in self.all[2:]:
                 lines.append(
-                    f"const N share{n} = 1 / (total + {expression(self.program.results[n][1][1], 'N')});"
+                    f"const N share{n} = 1 / (total + {value_source(self.program.results[n][1][1], 'N')});"
                 )
         return lines + self._for_states(self.all, store)
 
@@ -147,7 +148,7 @@ class Source:
         part = "int64_t row, int64_t head, int64_t start"
         clear = self._for_states(
             self.all,
-            lambda n, state, _: f"state.{state} = {expression(IDENTITY_OF.get(self.kinds[n], 0.0), 'V')};",
+            lambda n, state, _: f"state.{state} = {value_source(IDENTITY_OF.get(self.kinds[n], 0.0), 'V')};",
         )
         return [
             f"SD_INLINE State reduce({part}, int64_t begin, int64_t end) const {{",
@@ -168,7 +169,7 @@ class Source:
     def config(
         self,
         offset: torch.dtype,
-        epilogue: Epilogue,
+        epilogue: Program,
         extras: Sequence[Operand],
         outputs: Sequence[torch.dtype],
     ) -> str:

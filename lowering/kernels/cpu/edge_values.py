@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY, ROW, SUM_WIDTH, WHOLE, EdgeProgram
-from sparse_dispatch.lowering.ir.epilogue import Argument
+from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY, ROW
+from sparse_dispatch.lowering.ir.operations import SUM_WIDTH
+from sparse_dispatch.lowering.ir.program import WHOLE, Argument, Program
 from sparse_dispatch.lowering.kernels.build import instruction_set
 from sparse_dispatch.lowering.kernels.cpu.config import MOST_VECTORS, lanes_for, tile_for
-from sparse_dispatch.lowering.kernels.cpu.epilogue import expression
+from sparse_dispatch.lowering.kernels.cpu.pointwise import step_source, value_source
 
 _AHEAD = 12  # entries between a prefetch and its use
 _MOST_PREFETCHED = 1024  # bytes of one row; the hardware follows on from there
@@ -19,7 +20,7 @@ _MOST_VECTORS_BESIDE_SUMS = 256
 class Signature(NamedTuple):
     """All that the generated code depends on, but for the outputs."""
 
-    program: EdgeProgram
+    program: Program
     widths: tuple[int, ...]
     operands: tuple[torch.dtype, ...]
     indices: tuple[torch.dtype | None, ...]  # None for the row, which a reduction knows
@@ -86,20 +87,20 @@ class Values:
         return f"r{list(self.program.reads).index(name)}" if name in self.program.reads else name
 
     def narrow(self, a: Argument) -> str:
-        return self._variable(a) if isinstance(a, str) else expression(a, "N")
+        return self._variable(a) if isinstance(a, str) else value_source(a, "N")
 
     def spread(self, narrow: str) -> str:
         return f"sd::splat<V>({narrow}[{'g' if self.group > 1 else 0}])"
 
     def wide(self, a: Argument) -> str:
         if not isinstance(a, str):
-            return expression(a, "V")
+            return value_source(a, "V")
         return self._variable(a) if a in self._wide else self.spread(self._variable(a))
 
     def _step(self, name: str, wide: bool) -> str:
-        operation, arguments = self.program.steps[name]
-        value = f"sd::op::{operation}({', '.join(map(self.wide if wide else self.narrow, arguments))})"
-        return f"sd::rounded({value})" if operation == "mul" and name in self._computed_with else value
+        return step_source(
+            self.program.steps[name], self.wide if wide else self.narrow, name in self._computed_with
+        )
 
     def wide_lines(self, values: Sequence[Argument]) -> list[str]:
         """For vector `V` at `column` of head `g`."""

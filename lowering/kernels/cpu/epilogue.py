@@ -1,14 +1,15 @@
 """An epilogue, or an update of rows, as C++."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue
+from sparse_dispatch.lowering.ir.operations import ROW_MEAN
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.ir.updates import needs_whole_rows
 from sparse_dispatch.lowering.kernels.build import CPP_TYPES
+from sparse_dispatch.lowering.kernels.cpu.pointwise import step_source, value_source
 
 
 class Operand(NamedTuple):
@@ -16,16 +17,7 @@ class Operand(NamedTuple):
     varies_in_row: bool
 
 
-def expression(argument: Argument, vector: str = "V") -> str:
-    if isinstance(argument, str):
-        return argument
-    literal = argument.hex()
-    if not math.isfinite(argument):
-        literal = literal.replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
-    return f"sd::splat<{vector}>(Acc({literal}))"
-
-
-def epilogue_struct(epilogue: Epilogue, operands: Sequence[Operand], outputs: Sequence[torch.dtype]) -> str:
+def epilogue_struct(epilogue: Program, operands: Sequence[Operand], outputs: Sequence[torch.dtype]) -> str:
     """Its fields are each operand's address and row stride, then each output's address."""
     fields, body, prepare = [], [], []
     for i, (dtype, varies_in_row) in enumerate(operands):
@@ -34,9 +26,8 @@ def epilogue_struct(epilogue: Epilogue, operands: Sequence[Operand], outputs: Se
             body.append(f"const V x{i} = sd::load<Acc, kLanes>(in{i} + row * stride{i} + column);")
         else:
             body.append(f"const V x{i} = sd::splat<V>(sd::load_one<Acc>(in{i} + row * stride{i}));")
-    for i, (operation, arguments) in enumerate(epilogue.steps):
-        body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(expression, arguments))});")
-    for i, (result, dtype) in enumerate(zip(epilogue.results, outputs, strict=True)):
+    body += [f"const V {name} = {step_source(step)};" for name, step in epilogue.steps.items()]
+    for i, (result, dtype) in enumerate(zip(map(value_source, epilogue.terms), outputs, strict=True)):
         fields.append(f"{CPP_TYPES[dtype]}* out{i};")
         body.append(f"sd::store(out{i} + row * width + column, {result});")
         prepare.append(f"sd::advise_huge_pages(out{i}, count * sizeof *out{i});")
@@ -64,12 +55,12 @@ def _over_the_row(body: Sequence[str]) -> list[str]:
     ]
 
 
-def rule_struct(program: Epilogue, tables: Sequence[Operand], scalars: int, stochastic: bool) -> str:
+def rule_struct(program: Program, tables: Sequence[Operand], scalars: int, stochastic: bool) -> str:
     """Its fields are each table's address and row stride, the scalars, the seed and the width."""
     fields, prefetches, before, stores = [], [], [], []
     body = ["const V acc = sd::load<Acc, N>(g + column);"]
     body += [f"const V s{i} = sd::splat<V>(Acc(scalar{i}));" for i in range(scalars)]
-    for i, ((dtype, varies_in_row), result) in enumerate(zip(tables, program.results, strict=True)):
+    for i, ((dtype, varies_in_row), result) in enumerate(zip(tables, program.terms, strict=True)):
         row = f"table{i} + row * stride{i}"
         fields.append(f"{CPP_TYPES[dtype]}* table{i}; int64_t stride{i};")
         prefetches.append(f"sd::prefetch_for_writing({row}, {'columns' if varies_in_row else 1});")
@@ -83,13 +74,13 @@ def rule_struct(program: Epilogue, tables: Sequence[Operand], scalars: int, stoc
             before.append(f"const Acc old{i} = sd::load_one<Acc>({row});")
             body.append(f"const V x{i} = sd::splat<V>(old{i});")
             stores.append(f"sd::store({row}, sd::Vec<Acc, 1>{{{result}[0]}});")
-    for i, (operation, arguments) in enumerate(program.steps):
-        if operation == "row_mean":  # takes a pass of its own over the row
-            add = f"total{i} += sd::sum_lanes<Acc, N>({arguments[0]});"
-            before += [f"Acc total{i} = 0;", *_over_the_row([*body, add])]
-            body.append(f"const V t{i} = sd::splat<V>(total{i} / Acc(width));")
+    for name, step in program.steps.items():
+        if step.operation == ROW_MEAN:  # takes a pass of its own over the row
+            add = f"{name}_total += sd::sum_lanes<Acc, N>({step.arguments[0]});"
+            before += [f"Acc {name}_total = 0;", *_over_the_row([*body, add])]
+            body.append(f"const V {name} = sd::splat<V>({name}_total / Acc(width));")
         else:
-            body.append(f"const V t{i} = sd::op::{operation}({', '.join(map(expression, arguments))});")
+            body.append(f"const V {name} = {step_source(step)};")
     return "\n".join(
         [
             "struct Rule {",

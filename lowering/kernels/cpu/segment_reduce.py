@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
-from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import (
@@ -29,7 +30,7 @@ def _kernel(
     inputs: tuple[torch.dtype | None, ...],
     acc: torch.dtype,
     tile: tuple[int, int],
-    epilogue: Epilogue,
+    epilogue: Program,
     operands: tuple[Operand, ...],
     outputs: tuple[torch.dtype, ...],
 ) -> Kernel | None:
@@ -44,7 +45,7 @@ def launch(
     nnz: int,
     x: Tensor,
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> bool:
@@ -74,7 +75,7 @@ def segment_reduce(
     weights: Tensor | None,
     x: Tensor,
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:

@@ -1,12 +1,14 @@
 """edge_program in plain torch."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY, SUM_WIDTH, WHOLE, EdgeProgram
-from sparse_dispatch.lowering.ir.epilogue import OPERATIONS, Argument, Epilogue
+from sparse_dispatch.lowering.ir.edge_program import AXES, ENTRY
+from sparse_dispatch.lowering.ir.epilogue import evaluate
+from sparse_dispatch.lowering.ir.program import WHOLE, Argument, Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.reference.chunks import chunks
 
@@ -14,42 +16,30 @@ _EXTREMES = {"max": "amax", "peak": "amax", "min": "amin"}
 
 
 def edge_program(
-    program: EdgeProgram,
+    program: Program,
     axes: Sequence[Axis],
     heads: int,
     operands: Sequence[Tensor],
     widths: tuple[int, ...],
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     extras: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
     rows, device = len(outputs[0]), outputs[0].device
     nnz = rows if program.is_map else axes[0].nnz
+    unit = torch.empty((1, 1, 1), dtype=acc, device=device)
+
+    def read(chunk: slice, name: str) -> Tensor:
+        operand, place, headed = program.reads[name]
+        x = operands[operand].view(-1, heads if headed else 1, widths[operand])
+        return x if place == WHOLE else x[chunk if place == ENTRY else axes[AXES.index(place)].ids[chunk]]
 
     def in_chunks(wanted: Argument) -> Iterator[tuple[slice, Tensor]]:
         """The value, as entries x heads x width."""
         for chunk in chunks(nnz, heads * max(widths, default=1)):
-            values: dict[Argument, Tensor] = {}
-
-            def value(a: Argument, values: dict[Argument, Tensor] = values) -> Tensor:
-                return values[a] if isinstance(a, str) else torch.full((1, 1, 1), a, dtype=acc, device=device)
-
-            for name in program.needed_for([wanted]):
-                if name in program.reads:
-                    operand, place, headed = program.reads[name]
-                    x = operands[operand].view(-1, heads if headed else 1, widths[operand])
-                    x = (
-                        x
-                        if place == WHOLE
-                        else x[chunk if place == ENTRY else axes[AXES.index(place)].ids[chunk]]
-                    )
-                else:
-                    operation, arguments = program.steps[name]
-                    inputs = [value(a) for a in arguments]
-                    x = inputs[0].sum(2, True) if operation == SUM_WIDTH else OPERATIONS[operation](*inputs)
-                values[name] = x.to(acc)
-            yield chunk, value(wanted).expand(len(range(nnz)[chunk]), -1, -1)
+            [value] = program.evaluate([wanted], functools.partial(read, chunk), unit)
+            yield chunk, value.expand(len(range(nnz)[chunk]), -1, -1)
 
     def reduced(kind: str, term: Argument, constant: float, shape: tuple[int, int, int]) -> Tensor:
         if kind == "each":
@@ -75,5 +65,5 @@ def edge_program(
         sizes = rows, heads if shape.headed else 1, shape.width
         results.append(reduced(kind, term, float(constant[0]) if constant else 0, sizes))
     *others, last = (result.flatten(1) for result in results)
-    for output, result in zip(outputs, [*others, *epilogue.evaluate(last, extras)], strict=True):
+    for output, result in zip(outputs, [*others, *evaluate(epilogue, last, extras)], strict=True):
         output.copy_(result)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.epilogue import evaluate
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.reference.chunks import chunks
 
@@ -16,7 +17,7 @@ def segment_reduce(
     weights: Tensor | None,
     x: Tensor,
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
@@ -26,5 +27,5 @@ def segment_reduce(
         if weights is not None:
             terms *= weights[chunk, None]
         sums.index_add_(0, row.ids[chunk].long(), terms)
-    for output, result in zip(outputs, epilogue.evaluate(sums, operands), strict=True):
+    for output, result in zip(outputs, evaluate(epilogue, sums, operands), strict=True):
         output.copy_(result)

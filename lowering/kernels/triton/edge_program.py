@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.edge_program import EdgeProgram
-from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.triton.edge_source import PARAMETERS, Source
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, cdiv, launch
@@ -17,19 +16,19 @@ from sparse_dispatch.lowering.kernels.triton.schedule import has_pieces, new_par
 
 
 @functools.cache
-def _kernel(program: EdgeProgram, widths: tuple[int, ...]) -> tuple[Any, Source]:
+def _kernel(program: Program, widths: tuple[int, ...]) -> tuple[Any, Source]:
     source = Source(program, widths)
     return jit_from_source("edge_program_kernel", PARAMETERS, source.body(), read_record=read_record), source
 
 
 def edge_program(
-    program: EdgeProgram,
+    program: Program,
     axes: Sequence[Axis],
     heads: int,
     operands: Sequence[Tensor],
     widths: tuple[int, ...],
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     extras: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:

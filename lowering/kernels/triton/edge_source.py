@@ -9,18 +9,10 @@ from collections.abc import Callable, Sequence
 
 import triton
 
-from sparse_dispatch.lowering.ir.edge_program import (
-    AXES,
-    COMBINED_BY,
-    ENTRY,
-    IDENTITY_OF,
-    ROW,
-    SUM_WIDTH,
-    WHOLE,
-    EdgeProgram,
-)
-from sparse_dispatch.lowering.ir.epilogue import Argument
-from sparse_dispatch.lowering.kernels.triton.pointwise import EXPRESSIONS
+from sparse_dispatch.lowering.ir.edge_program import AXES, COMBINED_BY, ENTRY, IDENTITY_OF, ROW
+from sparse_dispatch.lowering.ir.operations import SUM_WIDTH
+from sparse_dispatch.lowering.ir.program import WHOLE, Argument, Program, Step
+from sparse_dispatch.lowering.kernels.triton.pointwise import indented, step_source
 from sparse_dispatch.lowering.kernels.triton.schedule import lanes_for
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_ROWS = 256, 128, 128
@@ -39,12 +31,8 @@ def _constant(number: Argument, columns: int = 1, rows: int = 1) -> str:
     return f"tl.full(({rows}, {columns}), float('{number}'), ACC)"
 
 
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
 class Source:
-    def __init__(self, program: EdgeProgram, widths: Sequence[int]) -> None:
+    def __init__(self, program: Program, widths: Sequence[int]) -> None:
         self.program, self.shapes = program, program.shapes(widths)
         self.results = program.result_shapes(self.shapes)
         self.kinds = [result.operation for result in program.results]
@@ -63,9 +51,8 @@ class Source:
 
     def _line(self, name: str, scope: str) -> str:
         if name in self.program.steps:
-            operation, arguments = self.program.steps[name]
-            value = EXPRESSIONS[operation].replace("acc.dtype", "ACC")
-            return f"{self._name(name, scope)} = {value.format(*(self._name(a, scope) for a in arguments))}"
+            value = step_source(self.program.steps[name], lambda a: self._name(a, scope), "ACC")
+            return f"{self._name(name, scope)} = {value}"
         (operand, place, headed), width = self.program.reads[name], self.shapes[name].width
         row = {WHOLE: "slot * 0", ENTRY: "entry"}.get(place, f"id_{place}")
         address = f"operands[{operand}] + {f'({row} * heads + head)' if headed else row} * {width}"
@@ -88,13 +75,13 @@ class Source:
         return [
             f"parts_{name} = {_constant(0.0, _tile_of(width), self.rows)}",
             f"for start_{name} in range(0, {width}, {_tile_of(width)}):",
-            *_indented(body),
+            *indented(body),
             f"{name} = tl.sum(parts_{name}, 1, keep_dims=True)",
         ]
 
     def _at_entry(self) -> tuple[list[str], list[str]]:
         """The lines for entry `k`, and each result's term."""
-        terms = [result.arguments[0] for result in self.program.results]
+        terms = self.program.terms
         places = {read.place for read in self.program.reads.values()}
         lines = ["entry = k if order is None else tl.load(order + k, live, other=0).to(tl.int64)"] * (
             ENTRY in places
@@ -112,7 +99,8 @@ class Source:
     def _combined(self, terms: Sequence[str]) -> list[str]:
         """Adds one entry, or one piece of a long row, to the states s0, s1, ..."""
         new = [
-            EXPRESSIONS[COMBINED_BY.get(k, "add")].format(f"s{n}", terms[n]) for n, k in enumerate(self.kinds)
+            step_source(Step(COMBINED_BY.get(k, "add"), (f"s{n}", terms[n])))
+            for n, k in enumerate(self.kinds)
         ]
         lines = []
         if self.program.score is not None:
@@ -163,7 +151,7 @@ class Source:
             f"at, steps = {begin}.to(tl.int64) + lane, ({end} - {begin}).to(tl.int32) - lane",
             "longest, step = tl.max(steps), 0",
             "while step < longest:",
-            *_indented(["live, k = step < steps, at + step", *body, f"step += {self.lanes}"]),
+            *indented(["live, k = step < steps, at + step", *body, f"step += {self.lanes}"]),
         ]
 
     def _across_lanes(self) -> list[str]:
@@ -207,7 +195,7 @@ class Source:
                 for n, kind in enumerate(self.kinds)
             ),
             "if IS_FINAL and partials is not None:",
-            *_indented(
+            *indented(
                 self._loop("first", "last", [*pieces, *self._combined([f"p{n}" for n in range(len(terms))])])
             ),
             *self._loop("begin", "end", [*lines, *self._combined(terms)]),
@@ -215,9 +203,9 @@ class Source:
             "if IS_FINAL:",
             "    length = tl.load(offsets + row + 1, has_row, other=0)",
             "    length -= tl.load(offsets + row, has_row, other=0)",
-            *_indented(self._stores("outputs", self._final, epilogue=True)),
+            *indented(self._stores("outputs", self._final, epilogue=True)),
             "else:",
-            *_indented(self._stores("partials", lambda n: f"s{n}", epilogue=False)),
+            *indented(self._stores("partials", lambda n: f"s{n}", epilogue=False)),
         ]
 
     def body(self) -> list[str]:

@@ -1,16 +1,16 @@
-"""An epilogue as a Triton function."""
+"""The steps of any program as Triton code, and an epilogue as a Triton function."""
 
 import functools
 import hashlib
 import linecache
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.epilogue import Argument, Epilogue
+from sparse_dispatch.lowering.ir.program import Argument, Program, Step
 from sparse_dispatch.lowering.kernels.triton.launch import vector_of
 
 
@@ -29,13 +29,19 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, e, -e) / (e + 2)
 
 
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    u = 1 + x
+    return tl.where(u == 1, x, tl.log(u) * tl.where((tl.abs(x) < 0.5) & (u != 1), x / (u - 1), 1.0))
+
+
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
-EXPRESSIONS = {
+_EXPRESSIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
     **{name: f"({{0}} {symbol} {{1}}).to(acc.dtype)" for name, symbol in _COMPARISONS.items()},
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "erf", "sqrt")},
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "erf", "sqrt", "sin", "cos")},
     **{f"to_{name}": f"{{0}}.to(tl.{name}).to(acc.dtype)" for name in ("float32", "float16", "bfloat16")},
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
@@ -43,21 +49,25 @@ EXPRESSIONS = {
     "relu": "tl.where({0} < 0, 0.0, {0})",
     "where": "tl.where({0} != 0, {1}, {2})",
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
-    "expm1": "expm1({0})",
-    "tanh": "tanh({0})",
+    **{name: f"{name}({{0}})" for name in ("expm1", "log1p", "tanh")},
     "row_mean": "tl.sum(tl.where(mask, {0}, 0.0), 1, keep_dims=True) / width",  # in updates only
 }
 
 
-def _expression(argument: Argument) -> str:
+def _value_source(argument: Argument) -> str:
     return argument if isinstance(argument, str) else f"tl.full(acc.shape, float('{argument}'), acc.dtype)"
 
 
-def steps_source(epilogue: Epilogue) -> list[str]:
-    return [
-        f"t{i} = {EXPRESSIONS[operation].format(*map(_expression, arguments))}"
-        for i, (operation, arguments) in enumerate(epilogue.steps)
-    ]
+def step_source(step: Step, value: Callable[[Argument], str] = _value_source, acc: str = "acc.dtype") -> str:
+    return _EXPRESSIONS[step.operation].replace("acc.dtype", acc).format(*map(value, step.arguments))
+
+
+def steps_source(program: Program) -> list[str]:
+    return [f"{name} = {step_source(step)}" for name, step in program.steps.items()]
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def jit_from_source(name: str, parameters: str, body: list[str], **helpers: Any) -> Any:
@@ -65,7 +75,8 @@ def jit_from_source(name: str, parameters: str, body: list[str], **helpers: Any)
     filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     # Triton compiles a function from its source, which it reads through linecache.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "tanh": tanh, **helpers}
+    functions = {"expm1": expm1, "log1p": log1p, "tanh": tanh}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **functions, **helpers}
     exec(compile(source, filename, "exec"), scope)
     return triton.jit(scope[name])
 
@@ -88,13 +99,13 @@ def address_in(matrices: str, i: int, vector: int) -> str:
 
 
 @functools.cache
-def epilogue_function(epilogue: Epilogue, vectors: tuple[int, ...]) -> Any:
+def epilogue_function(epilogue: Program, vectors: tuple[int, ...]) -> Any:
     body = [
         f"x{i} = tl.load({address_in('operands', i, vector)}, mask, other=0).to(acc.dtype)"
         for i, vector in enumerate(vectors)
     ]
     body += steps_source(epilogue)
-    for i, result in enumerate(epilogue.results):
+    for i, result in enumerate(map(_value_source, epilogue.terms)):
         body.append(
             f"tl.store(outputs[{i}] + row * width + column, {result}.to(outputs[{i}].dtype.element_ty), mask)"
         )

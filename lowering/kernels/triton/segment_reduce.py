@@ -20,7 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype
-from sparse_dispatch.lowering.ir.epilogue import IDENTITY, Epilogue
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels import axis, streams, tuning
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.index_checks import checked_axis
@@ -324,7 +325,7 @@ def reduce_rows(
     weights: Tensor | None,
     x: Tensor,
     acc: torch.dtype,
-    epilogue: Epilogue,
+    epilogue: Program,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> None:

@@ -25,7 +25,7 @@ from sparse_dispatch.lowering.ir.updates import (
     program_of,
 )
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
-from sparse_dispatch.lowering.kernels.triton.pointwise import jit_from_source, steps_source
+from sparse_dispatch.lowering.kernels.triton.pointwise import indented, jit_from_source, steps_source
 
 _MOST_ARGUMENTS = 500  # of 8 bytes; a launch takes 4 KiB
 _TILE_ELEMENTS, _SHARE = 512, 8192
@@ -79,23 +79,19 @@ class _Form(NamedTuple):
         return _TILE_ELEMENTS // self.columns if self.columns else _SHARE
 
 
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
 def _search(each: Sequence[str], low: int, high: int) -> list[str]:
     if high - low == 1:
         begin = f"each_end[{low - 1}]" if low else f"tl.full((), {_encoded_count(0)}, tl.int64)"
         return [f"begin = {begin}", *(f"{name} = each_{name}[{low}]" for name in each)]
     middle = (low + high) // 2
-    before, after = _indented(_search(each, low, middle)), _indented(_search(each, middle, high))
+    before, after = indented(_search(each, low, middle)), indented(_search(each, middle, high))
     return [f"if position < _decoded_count(each_end[{middle - 1}]):", *before, "else:", *after]
 
 
 def _update(form: _Form, steps: Sequence[str], mask: str, stochastic: bool) -> tuple[list[str], list[str]]:
     """Of the elements `k`: the loads and `steps`, and then the stores."""
     loads, stores = [f"acc = tl.load(gradient + k, {mask}).to(ACC)"], []
-    results = program_of(form.rule, len(form.varies_in_row), form.scalars).results
+    results = program_of(form.rule, len(form.varies_in_row), form.scalars).terms
     for i, (varies, result) in enumerate(zip(form.varies_in_row, results, strict=True)):
         dtype = f"table{i}.dtype.element_ty"
         if stochastic and i == 0:
@@ -114,7 +110,7 @@ def _loop(length: str, step: int, body: Sequence[str]) -> list[str]:
     return [
         "done = tl.full((), 0, tl.int64)",
         f"while done < {length}:",
-        *_indented([*body, f"done += {step}"]),
+        *indented([*body, f"done += {step}"]),
     ]
 
 
@@ -125,7 +121,7 @@ def _by_element(form: _Form, stochastic: bool) -> list[str]:
         itertools.chain(*_update(form, steps, mask, stochastic)) for mask in ("None", "k < start + left")
     )
     tile = [f"k = start + done + tl.arange(0, {_TILE_ELEMENTS})", f"if done + {_TILE_ELEMENTS} <= left:"]
-    return _loop("left", _TILE_ELEMENTS, [*tile, *_indented([*whole]), "else:", *_indented([*last])])
+    return _loop("left", _TILE_ELEMENTS, [*tile, *indented([*whole]), "else:", *indented([*last])])
 
 
 def _by_row(form: _Form, stochastic: bool) -> list[str]:
@@ -138,7 +134,7 @@ def _by_row(form: _Form, stochastic: bool) -> list[str]:
     for i, varies in enumerate(form.varies_in_row):
         body += [] if varies else [f"x{i} = tl.load(table{i} + row, live, other=0).to(ACC)"]
     for i, ((operation, arguments), line) in enumerate(
-        zip(program.steps, steps_source(program), strict=True)
+        zip(program.steps.values(), steps_source(program), strict=True)
     ):
         if operation != "row_mean":
             steps.append(line)

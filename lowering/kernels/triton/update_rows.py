@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import index_dtype
-from sparse_dispatch.lowering.ir.epilogue import Epilogue
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.ir.updates import Rule, Update, needs_whole_rows, program_of
 from sparse_dispatch.lowering.kernels.axis import Axis, Grouping
 from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
@@ -34,8 +34,8 @@ from sparse_dispatch.lowering.kernels.triton.update_dense import (
 _WIDEST_TILE, _CUT = 2048, 512
 
 
-def _means_in(program: Epilogue) -> list[int]:
-    return [n for n, step in enumerate(program.steps) if step.operation == "row_mean"]
+def _means_in(program: Program) -> list[int]:
+    return [n for n, step in enumerate(program.steps.values()) if step.operation == "row_mean"]
 
 
 @functools.cache
@@ -113,7 +113,7 @@ def _epilogue(
         if n == stage:
             return jit_from_body([*body, line, note(f"t{n}")], decoded=decoded)
         body.append(total(f"t{n}") if cuts and f"t{n}" in noted else line)
-    for i, ((address, mask), result) in enumerate(zip(places, program.results, strict=True)):
+    for i, ((address, mask), result) in enumerate(zip(places, program.terms, strict=True)):
         dtype = f"outputs[{i}].dtype.element_ty"
         if stochastic and i == 0:
             seed = f"{number(scalars)}.to(tl.int64)"

@@ -1,18 +1,20 @@
 """The ways in which an ATen graph gathers rows by an index, and scatters them."""
 
 import math
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from sparse_dispatch.lowering.dtypes import INDICES
+from sparse_dispatch.lowering.dtypes import FLOATS, INDICES
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.passes.pointwise import CAST, constant_of, operation_of
 from sparse_dispatch.lowering.primitives import indices, segment_reduce
-from sparse_dispatch.lowering.torch_internals import leaves, storage_of
+from sparse_dispatch.lowering.torch_internals import hint_of, is_surely_contiguous, leaves, storage_of
 
 aten = torch.ops.aten
 
@@ -22,6 +24,9 @@ _RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.sq
 _IF_SAME_SIZE = (aten.expand, aten.repeat, aten.slice, aten.select, aten.permute)
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 _IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
+COMBINED_WITH_START = {"sum": aten.add.Tensor, "max": aten.maximum.default, "min": aten.minimum.default}
+_USUAL_DEGREE = 8
+_CACHED_BYTES = 1 << 20
 
 
 def plain(size: int | torch.SymInt) -> Size:
@@ -40,6 +45,17 @@ def is_tensor(node: Any) -> bool:
 
 def shape_of(node: Any) -> tuple[Size, ...]:
     return tuple(map(plain, value_of(node).shape))
+
+
+def columns_of(node: Node) -> Size:
+    return math.prod(shape_of(node)[1:])
+
+
+def can_view(node: Node, shape: Sequence[Size]) -> bool:
+    def long_dims(sizes: Sequence[Size]) -> list[Size]:
+        return [n for n in sizes if n != 1]
+
+    return is_surely_contiguous(value_of(node)) or long_dims(shape_of(node)) == long_dims(shape)
 
 
 def storages_of(node: Node) -> set[int]:
@@ -116,14 +132,17 @@ def _holds_ids(node: Any) -> bool:
     return is_tensor(node) and value_of(node).dtype in INDICES
 
 
+def contents_of(ids: Node) -> Hashable:
+    x = value_of(ids)
+    return storage_of(x), plain(x.storage_offset()), plain(x.stride(0)), x.dtype
+
+
 def _index(node: Any, size: Size, nnz: Size, compressed: bool = False, wraps: bool = False) -> Index | None:
     if not _holds_ids(node) or (ids := _ids_behind(node)) is None:
         return None
     if ids.target is indices.expand_offsets and not compressed and shape_of(ids.args[0]) == (size + 1,):
         return _index(ids.args[0], size, nnz, compressed=True)
-    x = value_of(ids)
-    contents = storage_of(x), plain(x.storage_offset()), plain(x.stride(0)), x.dtype
-    return Index(contents, size, nnz, compressed, ids, wraps)
+    return Index(contents_of(ids), size, nnz, compressed, ids, wraps)
 
 
 def _listed_index(node: Node, listed: Any, size: Size) -> Index | None:
@@ -178,7 +197,7 @@ def gather_of(node: Node) -> Gather | None:
 
 
 class Scatter(NamedTuple):
-    """Row i reduces the terms with the id i, and is `empty` if there are none. Then `start` is added."""
+    """Row i reduces the terms with the id i, and is `empty` if there are none. Then `start` is taken in."""
 
     kind: str
     by: Index
@@ -235,7 +254,71 @@ def scatter_of(node: Node) -> Scatter | None:
     filling, identity = filling_of(arguments[0]), _IDENTITIES.get(kind)
     if filling is not None and (filling == identity or (filling == 0 and not includes_start)):
         return Scatter(kind, index, Gather(source, None), filling)
-    # Autograd adds to such a start when it counts the ties of a maximum.
-    if kind == "sum" and includes_start and is_backward(node):
-        return Scatter(kind, index, Gather(source, None), start=arguments[0])
+    # A kernel writes every row, so a few terms are better scattered in place.
+    if identity is not None and includes_start and (is_backward(node) or degree_of(source, node) >= 1):
+        return Scatter(kind, index, Gather(source, None), identity, arguments[0])
     return None
+
+
+def degree_of(edges: Node, nodes: Node) -> float:
+    """How many rows the first has for each of the second, in the example."""
+    nnz, rows = (hint_of(value_of(x).size(0)) for x in (edges, nodes))
+    return _USUAL_DEGREE if nnz is None or rows is None else nnz / max(rows, 1)
+
+
+def edge_counts(graph: Graph) -> set[Size]:
+    """The lengths of the indices that come in pairs, as sources and targets do. Lookups in tables do not."""
+    indices: dict[Size, set[Index]] = defaultdict(set)
+    # Each input is a table of its own. All computed tensors of one height may be features of the same nodes.
+    readers: dict[Hashable, set[Index]] = defaultdict(set)
+    scattered = set()
+    for node in filter(is_tensor, graph.nodes):
+        if (form := gather_of(node) or scatter_of(node)) and form.by:
+            indices[form.by.nnz].add(form.by)
+            if is_backward(node):
+                continue
+            if isinstance(form, Scatter):
+                scattered |= {form.by.nnz} - {form.by.size}  # bags of one id each are no edges
+            else:
+                table = unreshaped(form.source)
+                readers[form.by.nnz, table if table.op == "placeholder" else form.by.size].add(form.by)
+    pairs = [indices[nnz] for nnz in scattered] + list(readers.values())
+    return {index.nnz for found in pairs if len(found) > 1 for index in found} - {0}
+
+
+def large_node_counts(graph: Graph, edges: Set[Size]) -> set[Size]:
+    """The rows that messages are summed into, where those outgrow a CPU's cache in the example."""
+    sums = [x for x in graph.nodes if is_tensor(x) and (form := scatter_of(x)) and form.by.nnz in edges]
+    return {
+        shape_of(node)[0]
+        for node in sums
+        if runs_cpp(x := value_of(node)) and (hint_of(x.numel()) or 0) * x.itemsize > _CACHED_BYTES
+    } - edges
+
+
+class Product(NamedTuple):
+    """left @ right + bias, which has one row."""
+
+    left: Node
+    right: Node
+    bias: Node | None = None
+
+
+def product_of(node: Node) -> Product | None:
+    """Of real matrices, with a result whose width is known."""
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return None
+    arguments: Any = node.args
+    product, columns = Product(*arguments[-2:], *arguments[:-2]), shape_of(node)[1]
+    fits = product.bias is None or shape_of(product.bias) in ((columns,), (1, columns))
+    return product if fits and isinstance(columns, int) and value_of(node).dtype in FLOATS else None
+
+
+def outer_sum_of(node: Node) -> tuple[Node, Node] | None:
+    """The a and b of a.T @ b, which is how the gradient of a weight sums over the rows."""
+    product = product_of(node)
+    if not product or product.bias or product.left.target is not aten.permute.default:
+        return None
+    transposed, dims = product.left.args
+    fits = dims == [1, 0] and isinstance(shape_of(node)[0], int)
+    return (transposed, product.right) if fits else None  # type: ignore[return-value]

@@ -8,21 +8,21 @@ import torch
 from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.dtypes import HALF, name_of
-from sparse_dispatch.lowering.ir.edge_program import ENTRY, SUM_WIDTH, WHOLE
-from sparse_dispatch.lowering.passes.edges import forms
-from sparse_dispatch.lowering.passes.edges.expressions import (
+from sparse_dispatch.lowering.ir.edge_program import ENTRY
+from sparse_dispatch.lowering.ir.expressions import (
     Expressions,
     Layout,
-    Place,
     Term,
     dots_of,
-    gathers_rows,
-    indices_of,
     is_wide,
     loads_of,
     parts_of,
 )
+from sparse_dispatch.lowering.ir.operations import SUM_WIDTH
+from sparse_dispatch.lowering.ir.program import WHOLE
+from sparse_dispatch.lowering.passes.edges import forms
 from sparse_dispatch.lowering.passes.edges.forms import Gather, Index, Size, shape_of, value_of
+from sparse_dispatch.lowering.passes.edges.planned import Place, gathers_rows, indices_of
 from sparse_dispatch.lowering.passes.pointwise import CAST, can_translate, compares, operation_of, translate
 from sparse_dispatch.lowering.primitives import sampled_dot
 from sparse_dispatch.lowering.torch_internals import storage_of, writes_to_an_argument
@@ -95,6 +95,13 @@ def _too_deep(graph: Graph) -> set[Node]:
     return {node for node, depth in depths.items() if depth == _MOST_DEPTH}
 
 
+def overwritten_in(graph: Graph) -> set[int]:
+    """The storages that it writes in place."""
+    writers = [node for node in graph.nodes if writes_to_an_argument(node.target)]
+    targets = [node.args[0] for node in writers if node.args and forms.is_tensor(node.args[0])]
+    return {storage_of(value_of(node)) for node in targets}
+
+
 class Lifter:
     """`stored` nodes are read from memory. A node always lifts to the same steps, whatever reads it."""
 
@@ -102,9 +109,7 @@ class Lifter:
         self.expressions = Expressions()
         self._stored = stored | _too_deep(graph)
         self._known: dict[tuple[Node, Layout, Place, torch.dtype], Lifted] = {}
-        writers = [node for node in graph.nodes if writes_to_an_argument(node.target)]
-        targets = [node.args[0] for node in writers if node.args and forms.is_tensor(node.args[0])]
-        self._overwritten = {storage_of(value_of(node)) for node in targets}
+        self._overwritten = overwritten_in(graph)
 
     def is_overwritten(self, node: Node) -> bool:
         """Backward must not come to read an input that forward changes in place."""
@@ -172,7 +177,7 @@ class Lifter:
             return lifted._replace(term=self._cast(node, gather.source, lifted.term, acc))
         if place == ENTRY and is_dot(node) and layout.width == 1:
             return self._dot(node, layout, acc)
-        if place == WHOLE or not can_translate(node, acc, moves_numbers=True) or _is_random_mask(node):
+        if place == WHOLE or not can_translate(node, acc, moves_numbers=True) or is_random_mask(node):
             raise _DoesNotFit
         if isinstance(place, Index) and not _folds_into_gather(node, layout):
             raise _DoesNotFit
@@ -240,7 +245,7 @@ def computable(nodes: Sequence[Node | None], acc: torch.dtype) -> bool:
     return all(n is None or value_of(n).dtype in (acc, torch.float32, torch.bool, *HALF) for n in nodes)
 
 
-def _is_random_mask(node: Node) -> bool:
+def is_random_mask(node: Node) -> bool:
     """Dropout's is a quarter of the size of the numbers that it comes from."""
     tags = [tag for x in node.all_input_nodes for tag in getattr(x.target, "tags", ())]
     return compares(node) and torch.Tag.nondeterministic_seeded in tags

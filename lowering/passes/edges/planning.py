@@ -8,28 +8,23 @@ from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.ir.edge_program import AXES
+from sparse_dispatch.lowering.ir.expressions import dots_of, is_wide, parts_of
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.passes.edges import forms, results
-from sparse_dispatch.lowering.passes.edges.expressions import (
-    Kernel,
-    Result,
-    axes_of,
-    dots_of,
-    gathers_rows,
-    indices_of,
-    is_wide,
-    parts_of,
-)
+from sparse_dispatch.lowering.passes.edges.blocks import has_static_rows
 from sparse_dispatch.lowering.passes.edges.forms import Scatter, is_backward, value_of
 from sparse_dispatch.lowering.passes.edges.lifting import Lifter
+from sparse_dispatch.lowering.passes.edges.planned import Kernel, Result, axes_of, gathers_rows, indices_of
 from sparse_dispatch.lowering.passes.edges.softmax import Softmax, from_output, softmax_of
-from sparse_dispatch.lowering.passes.pointwise import compares
-from sparse_dispatch.lowering.primitives import sampled_dot
+from sparse_dispatch.lowering.passes.pointwise import compares, operation_of
+from sparse_dispatch.lowering.primitives import edge_tiles, sampled_dot
 from sparse_dispatch.lowering.torch_internals import storage_of
 
 aten = torch.ops.aten
 
 _MOST_RESULTS = 4
+# Inductor leaves the other scatters to ATen, which adds whole rows.
+_ATOMIC = (aten.index_put, aten._unsafe_index_put, aten._unsafe_masked_index_put_accumulate)
 _ONLY_FUSED = choices.Choice(
     "edges", choices.REGROUP, {}, remark="a softmax or a dot product then needs no pass of its own"
 )
@@ -40,6 +35,7 @@ class _Plan:
         self.graph, self.lifter = graph, Lifter(graph, stored)
         self.kernels: dict[Node, Kernel] = {}
         self.softmaxes: list[Softmax] = []
+        self.weighed: set[Node] = set()  # the scatters for which the cost model has chosen
         self._ways = {node: results.scattered(self.lifter, node, s) for node, s in scatters.items()}
         self._add_softmaxes()
         self._powers = {softmax.power for softmax in self.softmaxes}
@@ -106,17 +102,17 @@ class _Plan:
             choice = _ONLY_FUSED
         else:
             choice = choices.regrouping(columns, result.acc.itemsize)
+        self.weighed.add(result.node)
         choices.tell(choice, result.node.meta.get("stack_trace"))
         return choice.chosen == choices.REGROUP
 
     def _spares_atomics(self, result: Result) -> bool:
-        """A sum of stored rows, as in pooling or an embedding's gradient. A CPU scatters number by number."""
+        """A sum of stored rows, such as an embedding's gradient, that a CPU would add number by number."""
         columns, node = math.prod(result.layout), result.node
         return (
             node not in self.kernels
-            and node.target not in results.PRIMITIVES
+            and operation_of(node) in _ATOMIC
             and runs_cpp(value_of(node))
-            and result.kind == "sum"
             and not indices_of(result.term)
             and is_wide(result.term)
             and isinstance(columns, int)
@@ -135,6 +131,8 @@ class _Plan:
         kernels = [*self.kernels.values(), *([result] for result in pairs)]
         read = {index.contents for kernel in kernels for index in axes_of(kernel)}
         read |= {i.contents for r in self._maps.values() if _is_of_primitive(r) for i in indices_of(r.term)}
+        tiles = self.graph.find_nodes(op="call_function", target=edge_tiles.OPERATOR)
+        read |= {forms.contents_of(ids) for call in tiles for ids in call.args[1]}
         self._maps = {
             n: r for n, r in self._maps.items() if any(i.contents in read for i in indices_of(r.term))
         }
@@ -227,14 +225,31 @@ def _can_share(first: Kernel, second: Kernel) -> bool:
         {part for result in kernel for part in parts_of(result.term)} for kernel in (first, second)
     )
     return (
-        len(both) <= _MOST_RESULTS
+        len({result.key for result in both}) <= _MOST_RESULTS
         and len(set(map(kind, both))) == 1
         and all(result.kind != "peak" for result in both)
         and len({result.layout.heads for result in both}) == 1
         and len({result.layout.width for result in both if is_wide(result.term)}) <= 1
         and len(axes_of(both)) <= len(AXES)
-        and any(part.is_wide for part in mine & theirs)
+        and (any(part.is_wide for part in mine & theirs) or second[0].key in {r.key for r in first})
     )
+
+
+def _tell_why_unfused(node: Node) -> None:
+    """Of a scatter of rows that is left to Inductor."""
+    if is_backward(node) or not has_static_rows(node) or forms.columns_of(node) == 1:
+        return
+    if scatter := forms.scatter_of(node):
+        source = forms.unreshaped(scatter.terms.source)
+        name = (
+            "an input"
+            if source.op == "placeholder"
+            else getattr(operation_of(source), "__name__", "a kernel")
+        )
+        reason = f"its messages are stored, as they come from {name}, and no kernel groups by its ids"
+    else:
+        reason = "it is no sum, mean or extreme of whole rows by one id each"
+    choices.tell(choices.Choice("edges", choices.SCATTER, {}, remark=reason), node.meta.get("stack_trace"))
 
 
 def plan(graph: Graph) -> list[Kernel]:
@@ -248,4 +263,7 @@ def plan(graph: Graph) -> list[Kernel]:
     stored: set[Node] = set()
     while not (more := (chosen := _Plan(graph, scatters, stored)).must_be_stored()) <= stored:
         stored |= more
+    for node in sorted(filter(forms.reduction_of, chosen.live - chosen.kernels.keys())):
+        if node not in chosen.weighed:
+            _tell_why_unfused(node)
     return chosen.merged()

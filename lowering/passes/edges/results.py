@@ -8,18 +8,11 @@ import torch
 from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
+from sparse_dispatch.lowering.ir.expressions import Layout, dots_of, is_load, is_wide
 from sparse_dispatch.lowering.passes.edges import forms
-from sparse_dispatch.lowering.passes.edges.expressions import (
-    Layout,
-    Result,
-    dots_of,
-    gathers_rows,
-    indices_of,
-    is_load,
-    is_wide,
-)
 from sparse_dispatch.lowering.passes.edges.forms import Gather, Index, Scatter, Size, shape_of, value_of
 from sparse_dispatch.lowering.passes.edges.lifting import Lifted, Lifter, is_dot, summed_dims
+from sparse_dispatch.lowering.passes.edges.planned import Result, gathers_rows, indices_of
 from sparse_dispatch.lowering.passes.pointwise import can_translate
 from sparse_dispatch.lowering.primitives import sampled_dot, segment_reduce
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous

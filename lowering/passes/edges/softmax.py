@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from sparse_dispatch.lowering.ir.edge_program import ENTRY, SUM_WIDTH, WHOLE
-from sparse_dispatch.lowering.passes.edges.expressions import (
+from sparse_dispatch.lowering.ir.edge_program import ENTRY
+from sparse_dispatch.lowering.ir.expressions import (
     Expression,
     Expressions,
-    Kernel,
-    Result,
     Term,
     arguments_if,
     factors_of,
     loads_of,
     parts_of,
 )
+from sparse_dispatch.lowering.ir.operations import SUM_WIDTH
+from sparse_dispatch.lowering.ir.program import WHOLE
+from sparse_dispatch.lowering.passes.edges.planned import Kernel, Result
 
 
 class Softmax(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.variables.tensor import TensorVariable
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
-from sparse_dispatch._backend.dynamo import graphs, inputs, sizes, variables
+from sparse_dispatch._backend.dynamo import graphs, inner_gradients, inputs, sizes, variables
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
@@ -131,4 +131,5 @@ def _edits(backend: object) -> Iterator[Edit]:
 
 def install(backend: object) -> bool:
     """Whether the hooks fit this version of torch."""
+    inner_gradients.install(lambda tx: _compiles_with(tx, backend))
     return patch(DYNAMO, lambda: _edits(backend))

@@ -176,5 +176,5 @@ def test_a_prepared_call_follows_sizes_strides_and_order(monkeypatch):
     with pytest.raises(Exception, match="needs 8 rows"):
         call(8, 20, missing=1)
     call(7, 20, strided=True)
-    monkeypatch.delattr(primitive, "_check")  # so only a prepared call can run
+    monkeypatch.delattr(primitive, "check_operands")  # so only a prepared call can run
     call(40, 300), call(1, 3), call(6, 0), call(9, 50, in_order=True), call(9, 50, width=3)

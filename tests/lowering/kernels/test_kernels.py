@@ -7,6 +7,7 @@ import torch
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.ir import epilogue
+from sparse_dispatch.lowering.ir.operations import POINTWISE
 from sparse_dispatch.lowering.ir.updates import Terms, Update, row_mean
 from sparse_dispatch.lowering.kernels.select import REFERENCE
 from sparse_dispatch.lowering.primitives.matrix import Entries
@@ -119,7 +120,7 @@ def test_every_epilogue_operation(target, dtype, width):
     binary = ["add", "sub", "mul", "div", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]
     arguments = dict.fromkeys(binary, "acc, x0") | {"where": "x1, acc, -inf"}
     # The interpreter truncates to bfloat16 instead of rounding.
-    names = [name for name in epilogue.OPERATIONS if name != "to_bfloat16" or target.long_row > 1000]
+    names = [name for name in POINTWISE if name != "to_bfloat16" or target.long_row > 1000]
     steps = [f"t{i} = {name}({arguments.get(name, 'acc')})" for i, name in enumerate(names)]
     program = "; ".join([*steps, "return " + ", ".join(f"t{i}" for i in range(len(names)))])
 

@@ -131,12 +131,22 @@ def test_scores_of_links(lowered):
     assert not lowered.wide_tensors(EDGES)
 
 
-NEAR_MISSES = {
-    "messages used elsewhere": lambda x: scatter(m := x[SRC] * 2) + (m @ m.t()).sum(),
-    "gather used elsewhere": lambda x: scatter((m := x[SRC]) * 2) + m.median(),
-    "start of ones": lambda x: torch.ones_like(x).index_add(0, DST, x[SRC]),
-    "start that is computed": lambda x: x.index_add(0, DST, x[SRC]),
+STARTS = {
+    "ones": lambda x: torch.ones_like(x).index_add(0, DST, x[SRC]),
+    "computed": lambda x: x.index_add(0, DST, x[SRC]),
     "maximum with zero": lambda x: scatter(x[SRC], "amax", include_self=True),
+}
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_scatters_into_a_tensor_that_is_not_zero(lowered, name):
+    check(STARTS[name], (NODES, 8))
+    assert lowered.programs and not lowered.wide_tensors(EDGES)
+
+
+NEAR_MISSES = {
+    "messages used elsewhere": lambda x: scatter(m := x[SRC] * 2) + m.median(),
+    "gather used elsewhere": lambda x: scatter((m := x[SRC]) * 2) + m.median(),
     "mean that counts the start": lambda x: scatter(x[SRC], "mean", include_self=True),
     "index that varies in a row": lambda x: torch.zeros_like(x).scatter_add(0, (DST[:, None] + torch.arange(8)) % NODES, x[SRC]),
     "index that is broadcast down": lambda x: torch.zeros_like(x).scatter_add(0, DST[:8].expand(8, 8), x[SRC[:8]]),
