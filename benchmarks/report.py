@@ -14,7 +14,7 @@ import harness
 import table
 from harness import Line
 
-SUITES = ("spmm", "gcn", "fusion", "pruned", "embeddings", "structure", "small_calls")
+SUITES = ("spmm", "gcn", "fusion", "edge_networks", "pruned", "embeddings", "structure", "small_calls")
 IN_OTHER_PROCESSES = ("distributed", "compile_time")
 _PACKAGES = ("sparse_dispatch", "torch", "scipy", "torch_geometric", "fbgemm-gpu-cpu")
 
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path, help="more graphs, as .npz")
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument(
-        "--only", default="", metavar="REGEX", help="the lines to run, in the first seven suites"
+        "--only", default="", metavar="REGEX", help="the lines to run, of those in this process"
     )
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="where to write")
     options = parser.parse_args()

@@ -38,6 +38,7 @@ CASES = {
     },
     "ddp": {"parameters_that_some_ranks_do_not_use": 0, "other_orders_and_options": 0},
     "edge_program": {"skewed_and_empty_rows": 8, "dtypes_and_an_epilogue": 4},
+    "edge_tiles": {"dtypes": 2, "widths": 3},
     "fake_cuda": {
         "inductors_code_for_a_gat": 0,
         "inductors_code_for_tables": 0,
@@ -70,8 +71,15 @@ CASES = {
     },
     "gpu_machine": {"every_gpu_test_is_collected_with_only_torch_triton_and_pytest": 0},
     "gpu_steps": {"compiled_tables": 1, "compiled_gcn": 1, "wide_rows_do_not_spill": 0},
+    "group_products": {"no_row_gets_a_copy_of_the_weights": 2, "on_the_gpus_path": 0, "through_inductor": 0},
+    "grouped_product": {"dtypes": 2, "widths": 3},
     "huge": {"a_million_squared": 30},
     "indexing": {"compiled": 0},
+    "inner_gradients": {
+        "forces_train_as_written_and_fused": 1,
+        "through_inductor": 0,
+        "double_backward_from_outside_shows_the_form_that_works": 1,
+    },
     "inputs": {
         "native_arguments": 2,
         "sparse_results_are_native_unless_an_input_was_wrapped": 1,
@@ -115,9 +123,15 @@ CASES = {
     "patching": {"every_target_may_be_missing_and_every_warning_an_error": 0},
     "pattern_kernels": {"large_matrices_against_scipy": 1},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
-    "products": {"spelling": 40, "dtypes": 7},
+    "products": {
+        "spelling": 40,
+        "dtypes": 7,
+        "a_narrowing_product_goes_before_an_aggregation": 1,
+        "a_widening_product_goes_after_it": 1,
+    },
     "pyg": {"layers": 3, "through_inductor_without_fullgraph": 0},
-    "random_programs": {"against_eager": 2},
+    "pyg_table": {"layers": 3},
+    "random_programs": {"against_eager": 2, "networks_and_second_derivatives": 1},
     "recompiles": {
         "changing_shapes": 1,
         "changing_nnz": 2,
@@ -132,6 +146,13 @@ CASES = {
     },
     "small_product": {"only_narrow_products_beside_our_kernels_take_it": 0},
     "store_masks_as_bytes": {"a_saved_mask_and_a_returned_one": 0},
+    "tiles": {
+        "a_scatter_into_a_tensor_that_is_not_zero": 2,
+        "changing_sizes_settle_after_two_compiles": 0,
+        "equal_results_do_not_share_memory": 1,
+        "on_the_gpus_path": 1,
+        "only_inputs_and_their_gradients_lie_on_the_edges": 1,
+    },
     "sparse_attention": {
         "scatter_softmax_and_its_near_misses": 3,
         "a_masked_product_is_never_formed": 2,
@@ -139,7 +160,7 @@ CASES = {
     },
 }
 # Of these modules, the seed draws the cases, so that each commit tries other operators.
-DRAWN = {"opinfo", "operator_table"}
+DRAWN = {"opinfo", "operator_table", "pyg_table"}
 
 
 def seed_of_commit(folder):

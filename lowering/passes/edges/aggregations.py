@@ -2,6 +2,7 @@
 
     aggregate(x) @ W      =   aggregate(x @ W), read in either direction
     g.T @ aggregate(x)    =   aggregate_backwards(g).T @ x
+    scatter(t.sum(1))     =   scatter(t).sum(1), as an edge program keeps its heads apart
 
 An aggregation is any chain of weighted sums over neighbours and scalings of rows, such as a mean. The
 derivative of each rule is made of the others.
@@ -17,6 +18,7 @@ from sparse_dispatch.lowering.cost import choices
 from sparse_dispatch.lowering.passes.edges import forms
 from sparse_dispatch.lowering.passes.edges.blocks import blocks_of, has_static_rows
 from sparse_dispatch.lowering.passes.edges.forms import Index, columns_of, shape_of, value_of
+from sparse_dispatch.lowering.passes.edges.lifting import summed_dims
 from sparse_dispatch.lowering.passes.edges.rewriting import Rewriter, plain_sum
 from sparse_dispatch.lowering.passes.pointwise import operation_of
 
@@ -151,11 +153,27 @@ class _Reorderer(Rewriter):
                 return whole if sides and other is sides[0] else self.contiguous(self._transposed(whole))
         return None
 
+    def sum_heads_last(self, node: Node) -> Node | None:
+        if (
+            not (found := plain_sum(node))
+            or found[2]
+            or summed_dims(total := forms.unreshaped(found[0])) != [1]
+        ):
+            return None
+        terms: Any = total.args[0]
+        if len(shape_of(terms)) != 3 or not has_static_rows(terms) or forms.degree_of(terms, node) < 1:
+            return None
+        factors = terms.args if terms.target is aten.mul.Tensor else ()
+        if not any(forms.is_tensor(x) and self._gather_of(forms.unreshaped(x)) for x in factors):
+            return None
+        return self.call(aten.sum.dim_IntList, self.scatter(self.cast(terms, self._acc), found[1]), [1])
+
 
 def order_aggregations(graph: Graph) -> None:
     if any(map(forms.product_of, graph.nodes)) and forms.edge_counts(graph):
         graph.eliminate_dead_code()
         for rule in (
+            _Reorderer.sum_heads_last,
             _Reorderer.multiply_first,
             _Reorderer.aggregate_first,
             _Reorderer.aggregate_the_other_side,
