@@ -314,6 +314,15 @@ def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._state_dict_hooks
 
 
+def load_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return {key: getattr(hook, "hook", hook) for key, hook in module._load_state_dict_pre_hooks.items()}
+
+
+def remove_load_hook(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    for key in [key for key, hook in load_hooks(module).items() if hook is function]:
+        del module._load_state_dict_pre_hooks[key]
+
+
 def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 

@@ -12,6 +12,7 @@ from sparse_dispatch._core.fallback import FallbackError, FallbackWarning, stric
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._explain import explain, spy
+from sparse_dispatch._pruning import sparsify
 from sparse_dispatch._scipy import to_scipy
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "explain",
     "is_sparse",
     "optim",
+    "sparsify",
     "spy",
     "strict",
     "to_scipy",

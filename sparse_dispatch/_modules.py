@@ -14,7 +14,13 @@ from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.table import mark, unmark
-from sparse_dispatch.lowering.torch_internals import set_tensor_slots, state_dict_hooks, tensor_slots
+from sparse_dispatch.lowering.torch_internals import (
+    load_hooks,
+    remove_load_hook,
+    set_tensor_slots,
+    state_dict_hooks,
+    tensor_slots,
+)
 
 M = TypeVar("M", bound=nn.Module)
 _LENDER = "torch.nn.utils._named_member_accessor"
@@ -29,6 +35,18 @@ def _save_natively(module: nn.Module, state: dict[str, Any], prefix: str, metada
     for name, _ in _named_tensors(module):
         if isinstance(state.get(prefix + name), SparseTensor) and not state[prefix + name].requires_grad:
             state[prefix + name]._is_saved_natively = True
+
+
+# Pickled modules name this function by its path.
+def _load_non_zeros(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A dense tensor loads into a sparse one, whose pattern becomes its non-zeros."""
+    for name, x in _named_tensors(module):
+        loaded = state.get(prefix + name)
+        is_dense = isinstance(loaded, Tensor) and not is_sparse(loaded)
+        if isinstance(x, SparseTensor) and is_dense and state[prefix + name].shape == x.shape:
+            layout, blocksize = x._pattern.format
+            entries: Any = wrap_tensor(state[prefix + name].detach().to_sparse(x._sparse_dims))
+            state[prefix + name] = entries.to_sparse(layout=layout, blocksize=blocksize)
 
 
 def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -51,7 +69,7 @@ def _converted(x: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     return parameter
 
 
-def _in_place_of(x: Tensor, result: Tensor) -> Tensor:
+def in_place_of(x: Tensor, result: Tensor) -> Tensor:
     if isinstance(x, nn.Parameter) and result is not x:
         # An optimizer may already hold the parameter. Only one that a live graph uses cannot be swapped.
         with contextlib.suppress(RuntimeError):
@@ -65,7 +83,7 @@ def _convert(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     # All are converted before any is replaced, so that a bad one leaves the module as it was.
     originals = {id(x): x for _, _, x in slots}
     results = {key: _converted(x, convert) for key, x in originals.items()}
-    results = {key: _in_place_of(x, results[key]) for key, x in originals.items()}
+    results = {key: in_place_of(x, results[key]) for key, x in originals.items()}
     for module, name, x in slots:
         setattr(module, name, results[id(x)])
 
@@ -77,7 +95,7 @@ class _WrappedSlots(dict[str, Any]):
     def __setitem__(self, name: str, x: Any) -> None:
         # What `functional_call` lends to the module is not the module's to change.
         if not torch.compiler.is_compiling() and sys._getframe(1).f_globals.get("__name__") != _LENDER:
-            x = _in_place_of(x, _converted(x, wrap_tensor)) if is_sparse(x) else x
+            x = in_place_of(x, _converted(x, wrap_tensor)) if is_sparse(x) else x
             mark(x, self)
         super().__setitem__(name, x)
 
@@ -112,6 +130,8 @@ def wrap_module(root: M) -> M:
             )
             if _save_natively not in state_dict_hooks(module).values():
                 module.register_state_dict_post_hook(_save_natively)
+            if _sparse_attributes(module) and _load_non_zeros not in load_hooks(module).values():
+                module.register_load_state_dict_pre_hook(_load_non_zeros)
     return root
 
 
@@ -121,6 +141,7 @@ def unwrap_module(root: M) -> M:
         hooks = state_dict_hooks(module)
         for key in [key for key, hook in hooks.items() if hook is _save_natively]:
             del hooks[key]
+        remove_load_hook(module, _load_non_zeros)
     for p in root.parameters():
         unmark(p)
     _convert(root, _unwrapped)

@@ -129,6 +129,7 @@ CASES = {
         "a_narrowing_product_goes_before_an_aggregation": 1,
         "a_widening_product_goes_after_it": 1,
     },
+    "pretrained": {"the_trainer_trains_saves_and_resumes": 1},
     "pyg": {"layers": 3, "through_inductor_without_fullgraph": 0},
     "pyg_table": {"layers": 3},
     "random_programs": {"against_eager": 2, "networks_and_second_derivatives": 1},

@@ -23,10 +23,12 @@ def _install() -> None:
         lookups,
         masked,
         optimizers,
+        pretrained,
     )
 
     for patched in (func, masked, optimizers, grad_scaler, lookups, initialisers, collate, flop_counter):
         patched.install()
+    pretrained.install()
     if dist.is_available():
         from sparse_dispatch._patches import ddp, deepspeed
 

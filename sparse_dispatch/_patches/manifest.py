@@ -1,4 +1,4 @@
-"""All that this package changes in torch and in DeepSpeed. docs/patches.md is generated from it.
+"""All that this package changes in torch and other libraries. docs/patches.md is generated from it.
 
 A target is "module:path(parameters)", with the parameters that the patch counts on it starting with.
 """
@@ -124,6 +124,12 @@ DEEPSPEED = Feature(
         f"{_ENGINE}._configure_distributed_model(self, model)",
         f"{_ENGINE}.buffered_allreduce_fallback(self, grads)",
     ),
+)
+PRETRAINED = Feature(
+    "save_pretrained",
+    f"{_FIRST_USE}, once it is imported",
+    "It cannot save sparse weights; call sparse_dispatch.sparsify on the model first.",
+    ("transformers.modeling_utils:PreTrainedModel.save_pretrained(self, save_directory)",),
 )
 SHARDED_STATE = Feature(
     "optimizer checkpoints of sharded tables",

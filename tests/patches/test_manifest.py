@@ -23,8 +23,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "patches.md"
 
 INTRODUCTION = """# Patches
 
-Some parts of torch and DeepSpeed never ask a tensor subclass what to do, or refuse sparse tensors before it
-could answer. This package patches those in the running process. Importing it patches nothing, and patched code
+Some parts of torch, DeepSpeed and Transformers never ask a tensor subclass what to do, or refuse sparse tensors
+before it could answer. This package patches those in the running process. Importing it patches nothing, and patched code
 acts as before on tensors and models that do not use it.
 
 Each feature's targets are checked first, by name and leading parameters, and then patched all together or not
@@ -139,7 +139,7 @@ def compare_with_the_manifest():
     """In a fresh process. Prints what is patched but not listed, and then the reverse."""
     import torch._inductor.compile_fx
 
-    features = [x for x in FEATURES if "until it returns" not in x.when]
+    features = [x for x in FEATURES if "until it returns" not in x.when and x.name != "save_pretrained"]
     if importlib.util.find_spec("deepspeed"):
         importlib.import_module("deepspeed")
     else:

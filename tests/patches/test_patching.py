@@ -156,7 +156,7 @@ def test_every_target_may_be_missing_and_every_warning_an_error():
 
         folder, = importlib.util.find_spec("sparse_dispatch").submodule_search_locations
         features = runpy.run_path(f"{folder}/_patches/manifest.py")["FEATURES"]
-        features = [feature for feature in features if feature.name != "DeepSpeed"]  # which is slow to import
+        features = [feature for feature in features if feature.name not in ("DeepSpeed", "save_pretrained")]  # slow imports
         import sparse_dispatch._embeddings.functional  # it names public functions, which torch cannot lack
         deleted = []
         for feature in features:
