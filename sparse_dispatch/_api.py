@@ -12,6 +12,7 @@ from sparse_dispatch._core.activation import first_use
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._embeddings.table import mark_tables
 from sparse_dispatch._modules import unwrap_module, wrap_module
 from sparse_dispatch._scipy import from_scipy
 from sparse_dispatch.lowering.torch_internals import map_instances, never_compiled
@@ -86,6 +87,8 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
         return functools.partial(compile, **options)
     from sparse_dispatch import _backend  # importing Dynamo takes seconds
 
+    if isinstance(model, nn.Module):
+        mark_tables(model)  # a frame that Dynamo leaves to eager mode must give the same gradients
     compiled = torch.compile(model, backend=_backend.backend, **options)
     # Without the hooks, graphs break at sparse tensors. Wrapped ones still reach our kernels there.
     return compiled if _backend.hooks_fit else _wrapping_arguments(compiled)

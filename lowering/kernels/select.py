@@ -18,6 +18,7 @@ _KEPT_WITH = {
     "segment_reduce_in_place": "segment_reduce",
     "sampled_sparse_dot": "sparse_product",
     "prepare_update": "update_rows",
+    "update_spans": "update_rows",
     "grouped_outer": "grouped_product",
 }
 

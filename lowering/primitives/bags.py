@@ -1,4 +1,4 @@
-"""Operators that check the ids of an embedding lookup. They return int64 copies, for a gradient to keep."""
+"""Operators on the ids of an embedding lookup: a checked int64 copy, and how often each occurs."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, sorting, streaming, total
-from sparse_dispatch.lowering.errors import PatternError
-from sparse_dispatch.lowering.kernels.index_checks import asserted_ids, checked_offsets, ids_or_error
+from sparse_dispatch.lowering.kernels import features
+from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.primitives.library import define
 
@@ -15,8 +15,7 @@ from sparse_dispatch.lowering.primitives.library import define
 def _checked_ids(ids: Tensor, rows: int, name: str) -> Tensor:
     if runs_triton(ids.device):
         return asserted_ids(ids, rows, torch.int64, f"{name}: an id")
-    problem = f"{name}: id {{}} (at position {{}}) is out of range for a table of {rows} rows".format
-    return ids_or_error(ids, rows, torch.int64, problem)
+    return features.checked_ids(ids, rows, name)
 
 
 def _like(ids: Tensor) -> Tensor:
@@ -25,24 +24,6 @@ def _like(ids: Tensor) -> Tensor:
 
 checked_ids = define(
     "checked_ids(Tensor ids, SymInt rows, str name) -> Tensor", _checked_ids, lambda ids, *_: _like(ids)
-)
-
-
-def _bag_offsets(offsets: Tensor, nnz: int) -> Tensor:
-    closed = torch.cat([offsets.long(), offsets.new_full((1,), nnz, dtype=torch.int64)])
-    if offsets.numel() and not runs_triton(offsets.device) and int(offsets[-1]) > nnz:
-        raise PatternError(f"embedding_bag: the last offset, {int(offsets[-1])}, is past the {nnz} ids")
-    try:
-        return checked_offsets(closed, offsets.numel(), nnz, "bag", torch.int64)
-    except PatternError as error:
-        raise PatternError(f"embedding_bag: {error}") from None
-
-
-# The start of each bag, and then the number of ids.
-bag_offsets = define(
-    "bag_offsets(Tensor offsets, SymInt nnz) -> Tensor",
-    _bag_offsets,
-    lambda offsets, nnz: offsets.new_empty(offsets.size(0) + 1, dtype=torch.int64),
 )
 
 
@@ -59,7 +40,7 @@ def _occurrences(ids: Tensor) -> Tensor:
 occurrences = define("occurrences(Tensor ids) -> Tensor", _occurrences, _like)
 
 
-cost_of(checked_ids, bag_offsets)(streaming)
+cost_of(checked_ids)(streaming)
 
 
 @cost_of(occurrences)

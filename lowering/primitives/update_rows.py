@@ -42,6 +42,11 @@ def kind_of(update: Update) -> Hashable:
     return x.device, width, _is_plain(update), *options, *tensors
 
 
+def kind_of_tables(update: Update) -> Hashable:
+    """Equal for updates of rows that can be in one SpanUpdates."""
+    return update.tables[0].device, _is_plain(update), *((t.dtype, t.dim()) for t in update.tables)
+
+
 def _is_plain(update: Update) -> bool:
     return all(t is None or has_plain_storage(t) for t in (*update.terms, *update.tables))
 
@@ -69,6 +74,11 @@ def prepare_update(rule: Rule, updates: Sequence[Update]) -> PreparedUpdate | No
     """For dense updates of one kind and with no seed, which `update_rows` took. The call checks nothing."""
     kernels, acc = _kernels_and_accumulator(updates[0])
     return None if kernels is REFERENCE else kernels.prepare_update(rule, updates, acc)
+
+
+def takes_spans(update: Update) -> bool:
+    """Whether its kernels have `update_spans`, which checks the terms but not the tables."""
+    return _kernels_and_accumulator(update)[0] is not REFERENCE
 
 
 def _needed_steps(program: Program, scalars: Sequence[Scalar]) -> dict[str, Step]:

@@ -21,14 +21,15 @@ from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.launching.inductor import register_lowerings
 from sparse_dispatch._backend.parts import assemble_input, disassemble
-from sparse_dispatch._embeddings.functional import LOOKUPS
+from sparse_dispatch._embeddings.functional import LOOKUPS, batched_lookups
+from sparse_dispatch._embeddings.token import deposit
 from sparse_dispatch._patches.manifest import INDUCTOR
 from sparse_dispatch._patches.patching import Edit, patch
 from sparse_dispatch.lowering.kernels.cpu import small_product
 from sparse_dispatch.lowering.kernels.select import runs_cpp_on
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import unmark_sizes
-from sparse_dispatch.lowering.primitives import edge_program, prepare
+from sparse_dispatch.lowering.primitives import edge_program, look_up, prepare
 from sparse_dispatch.lowering.primitives.library import for_generated_code
 from sparse_dispatch.lowering.sources import CSRC, LOWERING, digest_of
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
@@ -42,6 +43,7 @@ _IN_GRAPH_FUNCTIONS = (
     sparsify,
     *CONSTRUCTORS.values(),
     *LOOKUPS.values(),
+    batched_lookups,
     *sampling.IN_GRAPH,
     *ordering.IN_GRAPH,
 )
@@ -95,7 +97,12 @@ class _Partitioner(CustomPartitionerFn):
 
 
 # The dispatcher takes longer over the arguments of these than their kernels over a small batch.
-_DIRECT_CALLS = {edge_program.OPERATOR: "edge_program", prepare.OPERATOR: "prepare"}
+_DIRECT_CALLS = {
+    edge_program.OPERATOR: "edge_program",
+    prepare.OPERATOR: "prepare",
+    look_up.OPERATOR: "look_up",
+    deposit: "deposit_gradients",
+}
 _KEEPING = (prepare.OPERATOR, prepare.GROUP_IDS, prepare.LIST_IDS)
 _SMALL_PRODUCTS = {"extern_kernels.mm": "mm", "extern_kernels.addmm": "addmm"}
 

@@ -1,4 +1,4 @@
-"""Lets the gradient of each table that a graph only looks up leave it; see Note [Gradient tokens]."""
+"""Batches a graph's lookups, and lets the gradients of its tables leave it; see Note [Gradient tokens]."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from sparse_dispatch._backend.batching import batch_lookups, table_of
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._core.fallback import Fallback
-from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
+from sparse_dispatch._embeddings.table import mark
 from sparse_dispatch._embeddings.token import new_token, token_for
 
 Compiled = Callable[..., Any]
@@ -28,10 +29,6 @@ _WITHOUT_GRADIENT = (
 )
 
 
-def _table_of(node: Node) -> Any:
-    return table_and_flag(node.target, node.args, node.kwargs)[0] if node.target in LOOKUPS.values() else None
-
-
 def _requires_grad(node: Node) -> bool:
     return bool(getattr(node.meta.get("example_value"), "requires_grad", False))
 
@@ -46,7 +43,7 @@ def _uses(table: Node) -> Iterator[tuple[Node, Node]]:
 
 
 def _is_only_looked_up(table: Node) -> bool:
-    lookups = [user for user, name in _uses(table) if _table_of(user) is name]
+    lookups = [user for user, name in _uses(table) if table_of(user) is name]
     others = [
         user for user, _ in _uses(table) if user not in lookups and user.target not in _WITHOUT_GRADIENT
     ]
@@ -54,20 +51,31 @@ def _is_only_looked_up(table: Node) -> bool:
     return _requires_grad(table) and any(map(_requires_grad, lookups)) and not dense
 
 
-def _pass_token(table: Node, token: Node, sites: Iterator[int]) -> None:
-    for user in list(table.users):
-        if _table_of(user) is table:
-            user.update_kwarg("site", (token, next(sites)))
-        for inner in graphs.region_inputs(user, table):
-            _pass_token(inner, graphs.add_region_input(user, token), sites)
+def _pass_token(
+    module: GraphModule, token: Node | None, slots: dict[Node, int], numbers: Iterator[int]
+) -> None:
+    """Batches the lookups of a graph and of its checkpointed regions. `slots` has the tables of the token."""
+
+    def site_of(lookups: Sequence[Node]) -> Any:
+        chosen = tuple(slots.get(table_of(x), -1) if _requires_grad(x) else -1 for x in lookups)
+        return (token, next(numbers), chosen) if max(chosen) >= 0 else None
+
+    for node in module.graph.nodes:
+        if (region := graphs.checkpointed_region(node)) is not None:
+            given = [table for table in node.all_input_nodes if table in slots]
+            inner = {x: slots[table] for table in given for x in graphs.region_inputs(node, table)}
+            _pass_token(
+                region, graphs.add_region_input(node, token) if token and inner else None, inner, numbers
+            )
+    batch_lookups(module.graph, site_of)
 
 
 def _announce_dense_gradients(module: GraphModule) -> None:
     """A table that is computed in the graph has no token."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    on_inputs = {user for table in placeholders for user, name in _uses(table) if _table_of(user) is name}
+    on_inputs = {user for table in placeholders for user, name in _uses(table) if table_of(user) is name}
     for node in graphs.all_nodes(module):
-        table = _table_of(node)
+        table = table_of(node)
         if table is not None and node not in on_inputs and _requires_grad(table) and _requires_grad(node):
             node.meta["sparse_fallbacks"] = [Fallback("embedding", "a dense gradient for a computed table")]
 
@@ -79,21 +87,22 @@ def add_tokens(
     _announce_dense_gradients(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     looked_up = [i for i, node in enumerate(placeholders) if _is_only_looked_up(node)]
-    if not looked_up:
-        return list(inputs), lambda compiled: compiled
-    examples, sites = list(inputs), itertools.count()
-    body = next(node for node in module.graph.nodes if node.op != "placeholder")
-    for position in looked_up:
+    examples, token = list(inputs), None
+    for node, table in zip(placeholders, inputs, strict=True):
+        if any(table_of(user) is name for user, name in _uses(node)):
+            mark(table)  # so that its gradient stays ours if Dynamo gives up, and the model runs eagerly
+    if looked_up:
         examples.append(graphs.fake_like(new_token().requires_grad_()))
-        with module.graph.inserting_before(body):
-            token = graphs.add_part(placeholders[position], 0, examples[-1])
-        _pass_token(placeholders[position], token, sites)
+        with module.graph.inserting_after(placeholders[-1]):
+            token = graphs.add_part(placeholders[looked_up[0]], 0, examples[-1])
+    slots = {placeholders[position]: slot for slot, position in enumerate(looked_up)}
+    _pass_token(module, token, slots, itertools.count())
     graphs.recompile(module)
 
     def adapt(compiled: Compiled) -> Compiled:
         def call(*inputs: Tensor) -> Any:
-            return compiled(*inputs, *[token_for(inputs[position]) for position in looked_up])
+            return compiled(*inputs, token_for([inputs[position] for position in looked_up]))
 
-        return call
+        return call if looked_up else compiled
 
     return examples, adapt

@@ -13,6 +13,7 @@ from sparse_dispatch._core.inplace import become, overwrite, write_out
 from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._core.registry import ALIASING, COLLECTIVES, RULES, RULES_BELOW_AUTOGRAD, SHORTCUTS
 from sparse_dispatch._core.results import run_rule
+from sparse_dispatch._core.table_gradient import detached_if_pending
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
     aten_name,
@@ -50,6 +51,8 @@ _ATEN_NAMES = {
 
 # torch takes these in place of its own.
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
+
+_DETACH = torch.ops.aten.detach.default
 
 Handler = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
 
@@ -186,6 +189,8 @@ def _torch_dispatch(
     cls: type, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
 ) -> Any:
     """For what C++ calls, such as the autograd engine when it adds gradients."""
+    if func is _DETACH and (alias := detached_if_pending(args[0])) is not None:
+        return alias
     name, kwargs = _name_of(func), kwargs or {}
     with torch.no_grad(), with_torch_function():
         if rule := RULES_BELOW_AUTOGRAD.get(name):

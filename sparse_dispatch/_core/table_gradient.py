@@ -12,7 +12,6 @@ gradient (adding, scaling, clamping, its norm) leaves it pending there, with its
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,12 +23,9 @@ from sparse_dispatch._core.tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
 from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
 from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.kernels.spans import PaddedTerms, Span
 from sparse_dispatch.lowering.primitives.sum_terms import padded_sums, sum_terms
-from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper
-
-
-class PaddedTerms(Terms):
-    """Some of the ids may be SKIPPED."""
+from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper, without_torch_function
 
 
 class SummedTerms(PaddedTerms):
@@ -65,11 +61,35 @@ def summed(terms: Terms, rows: int, dtype: torch.dtype) -> tuple[Pattern, Tensor
     return Pattern.coo(distinct, (rows,), True), values
 
 
-@dataclass(frozen=True)
 class Pending:
-    rows: int
-    dtype: torch.dtype
-    parts: tuple[Terms, ...]
+    """Its terms come as tensors, or as spans of tensors that many tables share. Each gives the other."""
+
+    __slots__ = ("_parts", "_spans", "device", "dtype", "rows", "width")
+
+    def __init__(self, rows: int, dtype: torch.dtype, parts: tuple[Terms, ...]) -> None:
+        self.rows, self.dtype, self.width, self.device = rows, dtype, parts[0].x.size(1), parts[0].x.device
+        self._parts: tuple[Terms, ...] | None = parts
+        self._spans: Sequence[Span] | None = None
+
+    @staticmethod
+    def of_spans(rows: int, dtype: torch.dtype, device: torch.device, spans: Sequence[Span]) -> "Pending":
+        self = Pending.__new__(Pending)
+        self.rows, self.dtype, self.width, self.device = rows, dtype, spans[0].width, device
+        self._parts, self._spans = None, spans
+        return self
+
+    @property
+    def parts(self) -> tuple[Terms, ...]:
+        if self._parts is None:
+            with torch.inference_mode(False):
+                self._parts = tuple(span.terms() for span in self.spans)
+        return self._parts
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        if self._spans is None:
+            self._spans = [Span.of(part) for part in self.parts]
+        return self._spans
 
     def __call__(self) -> tuple[Pattern, Tensor]:
         with torch.inference_mode(False):  # whoever looks first must not decide what kind of tensor it is
@@ -82,7 +102,7 @@ class Pending:
 
     @property
     def is_on_gpu(self) -> bool:
-        return self.dtype in FLOATS and runs_triton(self.parts[0].x.device)
+        return self.dtype in FLOATS and runs_triton(self.device)
 
     def padded_sums(self) -> SummedTerms:
         """On a GPU."""
@@ -134,9 +154,22 @@ def hold(a: Any, pending: Pending) -> Tensor:
     return a  # type: ignore[no-any-return]
 
 
-def tensor_of(pending: Pending) -> SparseTensor:
-    x = pending.parts[0].x
+def _holding(contents: Contents, pending: Pending) -> SparseTensor:
     # With a table's strides, autograd takes it for the table's `.grad` without a copy.
-    a = make_wrapper(SparseTensor, (pending.rows, x.size(1)), pending.dtype, x.device, (x.size(1), 1))
-    a._contents = Contents.deferred(pending)
+    width = pending.width
+    a = make_wrapper(SparseTensor, (pending.rows, width), pending.dtype, pending.device, (width, 1))
+    a._contents = contents
     return a
+
+
+def tensor_of(pending: Pending) -> SparseTensor:
+    return _holding(Contents.deferred(pending), pending)
+
+
+def detached_if_pending(a: SparseTensor) -> SparseTensor | None:
+    """Autograd detaches each table's gradient, and the way through the rules would double that cost."""
+    contents = a._contents
+    if type(contents.pending) is not Pending or torch.is_inference_mode_enabled():
+        return None
+    with without_torch_function():
+        return None if a.is_inference() else _holding(contents, contents.pending)

@@ -3,7 +3,7 @@
 `site` is given by the backend; see Note [Gradient tokens].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,20 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparse_dispatch._core.operands import differ, same_device
-from sparse_dispatch._embeddings.lookup import Bags, look_up
+from sparse_dispatch._embeddings.lookup import Join, Request, look_up, look_up_together
 from sparse_dispatch._embeddings.token import Site
 from sparse_dispatch.lowering.dtypes import INDICES, accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.primitives.bags import bag_offsets, checked_ids
+from sparse_dispatch.lowering.kernels.features import ROWS, checked_bags
+from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.primitives.bags import checked_ids
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
-from sparse_dispatch.lowering.torch_internals import surely
+from sparse_dispatch.lowering.torch_internals import is_readable, surely
 
 
-def _check_operands(name: str, weight: Tensor, **indices: Tensor | None) -> None:
+def _check_operands(name: str, weight: Tensor, ids: Tensor, offsets: Tensor | None = None) -> None:
     if weight.dim() != 2:
         raise OperandError(f"{name}: the table must be 2-D, not {weight.dim()}-D")
-    for what, tensor in indices.items():
+    for what, tensor in (("ids", ids), ("offsets", offsets)):
         if tensor is not None:
             if tensor.dtype not in INDICES:
                 raise OperandError(f"{name}: the {what} must be int32 or int64, not {tensor.dtype}")
@@ -34,20 +36,18 @@ def _check_operands(name: str, weight: Tensor, **indices: Tensor | None) -> None
 def _padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise OperandError(f"{name}: padding_idx {padding_idx} is out of range for a table of {rows} rows")
-    return padding_idx + rows if padding_idx is not None and padding_idx < 0 else padding_idx
+    return None if padding_idx is None else int(padding_idx)
 
 
-def _limit_norms(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: float) -> None:
-    if max_norm is None:
-        return
+def _limit_norms(name: str, weight: Tensor, input: Tensor, max_norm: float, norm_type: float) -> None:
     with torch.no_grad():
-        table = weight.detach()
+        table, ids = weight.detach(), checked_ids(input.flatten(), weight.size(0), name)
         rows = segment_reduce(Entries(None, ids), None, table, ids.size(0), accumulation_dtype(table.dtype))
         norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
         table[ids] = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows).to(table.dtype)
 
 
-def embedding(
+def _rows(
     input: Tensor,
     weight: Tensor,
     padding_idx: int | None = None,
@@ -55,29 +55,33 @@ def embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = True,
-    *,
-    site: Site | None = None,
-) -> Tensor:
-    _check_operands("embedding", weight, ids=input)
+) -> Request:
+    _check_operands("embedding", weight, input)
     padding = _padding_row("embedding", padding_idx, weight.size(0))
-    ids = checked_ids(input.flatten(), weight.size(0), "embedding")
-    _limit_norms(weight, ids, max_norm, norm_type)
-    bags = Bags(ids, None, None if padding is None else ids != padding, "sum", scale_grad_by_freq)
-    return look_up(weight, bags, None, site, (*input.shape, weight.size(1)))
+    if max_norm is not None:
+        _limit_norms("embedding", weight, input, max_norm, norm_type)
+    options = ROWS, padding, False, bool(scale_grad_by_freq)
+    return Request(weight, input.flatten(), None, None, options, input.shape)
 
 
-def raw_embedding(
+def embedding(*args: Any, site: Site | None = None, **kwargs: Any) -> Tensor:
+    return look_up(_rows(*args, **kwargs), site)
+
+
+def _raw_rows(
     weight: Tensor,
     indices: Tensor,
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = True,
-    *,
-    site: Site | None = None,
-) -> Tensor:
-    """`torch.embedding`."""
+) -> Request:
     padding = None if padding_idx < 0 else padding_idx
-    return embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, site=site)
+    return _rows(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
+
+
+def raw_embedding(*args: Any, site: Site | None = None, **kwargs: Any) -> Tensor:
+    """`torch.embedding`."""
+    return look_up(_raw_rows(*args, **kwargs), site)
 
 
 def _check_bags(
@@ -108,22 +112,7 @@ def _check_bags(
         same_device("embedding_bag", weights, input)
 
 
-def _set_aside(bags: Bags, weights: Tensor | None, count: int, padding: int | None) -> tuple[Bags, Any]:
-    """Moves padding, and ids past the last offset, into one more bag. So no size depends on the data."""
-    assert bags.offsets is not None
-    ids, nnz = bags.ids, bags.ids.size(0)
-    positions = torch.arange(nnz, device=ids.device)
-    kept = positions < bags.offsets[count]
-    kept = kept if padding is None else kept & (ids != padding)
-    before = F.pad(kept.cumsum(0), (1, 0))
-    targets = torch.where(kept, before[:-1], before[-1] + positions - before[:-1])
-    order = torch.zeros_like(positions).scatter(0, targets, positions)
-    offsets = torch.cat([before[bags.offsets[: count + 1]], bags.offsets[-1:]])
-    weights = None if weights is None else weights.where(kept, 0)[order]
-    return bags._replace(ids=ids[order], offsets=offsets, kept=kept[order]), weights
-
-
-def embedding_bag(
+def _bags(
     input: Tensor,
     weight: Tensor,
     offsets: Tensor | None = None,
@@ -135,34 +124,45 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-    *,
-    site: Site | None = None,
-) -> Tensor:
+) -> Request:
     weights = per_sample_weights
     if input.is_nested:
         input, offsets, include_last_offset = input.values(), input.offsets(), True  # type: ignore[attr-defined]
         weights = weights.values() if weights is not None and weights.is_nested else weights
-    _check_operands("embedding_bag", weight, ids=input, offsets=offsets)
+    _check_operands("embedding_bag", weight, input, offsets)
     _check_bags(input, offsets, mode, weights, include_last_offset)
     padding = _padding_row("embedding_bag", padding_idx, weight.size(0))
-    ids = checked_ids(input.flatten(), weight.size(0), "embedding_bag")
-    if offsets is None:
-        count, has_tail = input.size(0), False
-        offsets = torch.arange(count + 1, device=ids.device) * input.size(1)
-    else:
-        count, has_tail = offsets.size(0) - include_last_offset, include_last_offset
-        if surely(offsets.size(0) == 0):
-            ids, weights = ids[:0], None if weights is None else weights[:0]
-        offsets = bag_offsets(offsets, ids.size(0))
-    _limit_norms(weight, ids, max_norm, norm_type)
+    if max_norm is not None:
+        if offsets is not None and is_readable(offsets) and not runs_triton(offsets.device):
+            checked_bags(offsets, input.numel())
+        _limit_norms("embedding_bag", weight, input, max_norm, norm_type)
+    if weights is not None:
+        weights = weights.flatten().to(accumulation_dtype(weight.dtype))
+    closed = bool(include_last_offset) and offsets is not None
+    count = input.size(0) if offsets is None else offsets.size(0) - closed
+    return Request(
+        weight, input, offsets, weights, (mode, padding, closed, bool(scale_grad_by_freq)), (count,)
+    )
 
-    bags = Bags(ids, offsets, None, mode, scale_grad_by_freq)
-    weights = None if weights is None else weights.flatten()
-    if padding is not None:
-        bags, weights = _set_aside(bags, weights, count, padding)
-    elif has_tail:  # the ids past the last offset are in a bag of their own already
-        bags = bags._replace(kept=torch.arange(ids.size(0), device=ids.device) < offsets[count])
-    return look_up(weight, bags, weights, site, (count, weight.size(1)))
+
+def embedding_bag(*args: Any, site: Site | None = None, **kwargs: Any) -> Tensor:
+    return look_up(_bags(*args, **kwargs), site)
+
+
+# Each checks the arguments of a lookup, and applies its `max_norm`.
+REQUESTS: dict[str, Callable[..., Request]] = {
+    "embedding": _rows,
+    "embedding_bag": _bags,
+    "raw_embedding": _raw_rows,
+}
+
+
+def batched_lookups(
+    calls: Sequence[tuple[str, Any, Any]], joins: Sequence[Any], others: Sequence[Tensor], site: Site | None
+) -> tuple[Tensor, ...]:
+    """What the backend puts in place of many lookups. A call is a name in REQUESTS, and its arguments."""
+    requests = [REQUESTS[name](*args, **kwargs) for name, args, kwargs in calls]
+    return look_up_together(requests, [Join(*join) for join in joins], others, site)
 
 
 LOOKUPS: dict[Any, Callable[..., Tensor]] = {

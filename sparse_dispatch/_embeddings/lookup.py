@@ -1,148 +1,146 @@
-"""A lookup of checked ids, and its gradients."""
+"""Lookups in one table or many, as one call with its derivative."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_dispatch._core.autograd import from_values
-from sparse_dispatch._core.table_gradient import concatenated, summed
-from sparse_dispatch._embeddings.token import Site, deposit, table_gradient, without_skipped
-from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.ir.updates import Terms
-from sparse_dispatch.lowering.primitives import scatter_add
-from sparse_dispatch.lowering.primitives.bags import occurrences
-from sparse_dispatch.lowering.primitives.indices import expand_offsets
-from sparse_dispatch.lowering.primitives.library import needs_autograd
-from sparse_dispatch.lowering.primitives.matrix import Entries
-from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
-from sparse_dispatch.lowering.primitives.segment_argmax import segment_argmax
-from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
-from sparse_dispatch.lowering.torch_internals import is_traced
+from sparse_dispatch._embeddings.gradients import gradient_of_table, gradient_of_weights, terms_of
+from sparse_dispatch._embeddings.token import Site, deposit
+from sparse_dispatch.lowering.kernels.features import Feature, Output, Place, Plan, arrange, parse
+from sparse_dispatch.lowering.primitives import look_up as primitive
+from sparse_dispatch.lowering.primitives.library import can_skip_operators, needs_autograd
+from sparse_dispatch.lowering.torch_internals import Function
 
 
-class Bags(NamedTuple):
-    """Private int64 tensors. With no `offsets`, each id is a bag. The last bag may be an unwanted one."""
+class Request(NamedTuple):
+    """The arguments of one lookup, with their shapes and dtypes checked."""
 
+    table: Tensor
     ids: Tensor
     offsets: Tensor | None
-    kept: Tensor | None  # the ids that get a gradient, if not all
-    mode: str
-    scale_by_frequency: bool
-
-    @property
-    def entries(self) -> Entries:
-        return Entries(self.offsets, self.ids, "coo" if self.offsets is None else "csr")
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self.ids.size(0) if self.offsets is None else self.offsets.size(0) - 1
-
-    def sizes(self) -> Tensor:
-        """As a column, and at least 1."""
-        assert self.offsets is not None
-        return self.offsets.diff().clamp_min(1).unsqueeze(1)
+    weights: Tensor | None
+    options: tuple[Any, ...]  # the remaining fields of a Feature
+    bags: Sequence[int]  # the shape of the result, but for its width
 
 
-def _pool(table: Tensor, bags: Bags, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The result, and for the mode max the entry that each element came from."""
-    if bags.mode == "sum":
-        return segment_reduce(bags.entries, weights, table, bags.count), None
-    if bags.mode == "mean":
-        sums = segment_reduce(bags.entries, None, table, bags.count, accumulation_dtype(table.dtype))
-        return sums.div_(bags.sizes()).to(table.dtype), None
-    winners = segment_argmax(bags.entries, None, table, bags.count)
-    rows = F.pad(bags.ids, (0, 1))[winners]
-    return table.gather(0, rows).masked_fill_(winners == bags.ids.size(0), 0), winners
+class Join(NamedTuple):
+    """An Output whose pieces are the numbers of requests, or ~those of other tensors."""
+
+    dim: int
+    pieces: Sequence[int]
+    shape: Sequence[int] | None  # None stands for that of its one request
 
 
-def _terms(grad: Tensor, bags: Bags, weights: Tensor | None, winners: Tensor | None) -> Terms:
-    nnz, wide = bags.ids.size(0), accumulation_dtype(grad.dtype)
-    sources = None
-    if winners is not None:
-        grad = grad.masked_fill(winners == nnz, 0)  # empty bags share the spare row, and would race
-        grad = grad.new_zeros((nnz + 1, grad.size(1))).scatter(0, winners, grad)[:nnz]
-    elif bags.offsets is not None:
-        sources = expand_offsets(bags.offsets, nnz)
-        grad = grad.to(wide) / bags.sizes() if bags.mode == "mean" else grad
-    if bags.scale_by_frequency:
-        counts = occurrences(bags.ids if bags.kept is None else bags.ids.where(bags.kept, -1)).to(wide)
-        weights = counts.reciprocal() if weights is None else weights / counts
-    return Terms(bags.ids, sources, weights, grad)
+def _run(tensors: Sequence[Tensor], text: str, keeps: bool) -> tuple[dict[int, Place], list[Tensor]]:
+    if can_skip_operators(*tensors):
+        return primitive.look_up(tensors, text, keeps)
+    return arrange(parse(text), tensors)[1], primitive.OPERATOR(tensors, text, keeps)
 
 
-def _dense_gradient(terms: Terms, kept: Tensor | None, rows: int, dtype: torch.dtype) -> Tensor:
-    """For a table that the graph also uses densely. The Inductor pass adds it in place to that gradient."""
-    ids, sources, weights, x = terms
-    if kept is not None and sources is None:  # a bag that is not kept has no gradient anyway
-        x = x.where(kept.unsqueeze(1), 0)
-    zeros = x.new_zeros((rows, x.size(1)), dtype=dtype)
-    gradient: Tensor = scatter_add.OPERATOR(zeros, [ids], sources, weights, x, 1)
-    return gradient
+def _shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    if len(shape) == 2 and all(type(n) is int for n in (*shape, *matrix.shape)) and matrix.shape == shape:
+        return matrix
+    return matrix.view(shape).detach()  # a view could not be changed in place
 
 
-def _gradient(terms: Terms, kept: Tensor | None, rows: int, dtype: torch.dtype) -> Tensor:
-    if is_traced(terms.x):
-        return _dense_gradient(terms, kept, rows, dtype)
-    parts = [without_skipped(terms, kept)]
-    if needs_autograd(terms.x, terms.weights):
-        return from_values(*summed(concatenated(parts), rows, dtype))
-    return table_gradient(parts, rows, dtype)
+class _Call(NamedTuple):
+    text: str
+    shapes: Sequence[Sequence[int]]
+    site: Site | None
 
 
-def gradient_of_rows(grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
-    """The table's gradient after a stock lookup, which has checked the ids."""
-    ids = ids.flatten().to(torch.int64, copy=True)
-    bags = Bags(ids, None, None if padding < 0 else ids != padding, "sum", by_frequency)
-    terms = _terms(grad.reshape(len(ids), grad.size(-1)), bags, None, None)
-    return _gradient(terms, bags.kept, rows, grad.dtype)
-
-
-class _Lookup(torch.autograd.Function):
+class _Lookup(Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        table: Tensor,
-        weights: Tensor | None,
-        token: Any,
-        site: int,
-        bags: Bags,
-        shape: Sequence[int],
-    ) -> Tensor:
-        pooled, winners = _pool(table, bags, weights)
-        ctx.site, ctx.options, ctx.rows, ctx.dtype = site, bags[3:], table.size(0), table.dtype
-        ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weights, token, winners, *bags[:3])
-        return _shaped(pooled, shape).detach()  # a view could not be changed in place
+    def forward(ctx: Any, call: _Call, token: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.places, results = _run(tensors, call.text, True)
+        ctx.call, ctx.plan, count = call, (plan := parse(call.text)), len(call.shapes)
+        ctx.tables = [(tensors[f.table].size(0), tensors[f.table].dtype) for f in plan.features]
+        ctx.learned = [f for f in plan.features if f.weights is not None and tensors[f.weights].requires_grad]
+        learning = [tensors[at] for f in ctx.learned for at in (f.table, f.weights)]
+        ctx.save_for_backward(token, *learning, *results[count:])
+        ctx.set_materialize_grads(False)
+        return tuple(map(_shaped, results, call.shapes))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        table, weights, token, winners, *indices = ctx.saved_tensors
-        bags = Bags(*indices, *ctx.options)
-        grad = grad.reshape(math.prod(grad.shape[:-1]), grad.size(-1))
-        if bags.offsets is not None and bags.kept is not None:
-            grad = F.pad(grad, (0, 0, 0, 1))
-        grad_table = grad_weights = grad_token = None
-        if ctx.needs_input_grad[1]:
-            grad_weights = sampled_dot(bags.entries, grad, table, weights.dtype)
-        if ctx.needs_input_grad[2]:
-            grad_token = deposit(token, ctx.site, *_terms(grad, bags, weights, winners), bags.kept)
-        elif ctx.needs_input_grad[0]:
-            grad_table = _gradient(_terms(grad, bags, weights, winners), bags.kept, ctx.rows, ctx.dtype)
-        return grad_table, grad_weights, grad_token, None, None, None
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        (text, _, site), plan, places, needed = ctx.call, ctx.plan, ctx.places, ctx.needs_input_grad[2:]
+        token, *saved = ctx.saved_tensors
+        learning, kept = saved[: 2 * len(ctx.learned)], saved[2 * len(ctx.learned) :]
+        saved_at = dict(zip((at for f in ctx.learned for at in (f.table, f.weights)), learning, strict=True))
+        matrices = [_as_matrix(*pair, places) for pair in zip(grads, plan.outputs, strict=True)]
+        results, first = primitive.results_of([*matrices, *kept], text), 0
+        found: list[Any] = [None] * len(needed)
+        for number, feature in enumerate(plan.features):
+            place, weights = places[number], saved_at.get(feature.weights)
+            takes_terms = needed[feature.table] and (site is None or site.slots[number] < 0)
+            if matrices[place.output] is not None and (takes_terms or weights is not None):
+                grad = matrices[0] if len(places) == 1 else place.within(matrices)
+                terms = terms_of(feature, number, place, first, results, grad, weights)
+                if weights is not None:
+                    found[feature.weights] = gradient_of_weights(
+                        terms, saved_at[feature.table], weights.dtype
+                    )
+                if takes_terms:
+                    gradient, before = gradient_of_table(terms, *ctx.tables[number]), found[feature.table]
+                    found[feature.table] = gradient if before is None else before + gradient
+            first = first + place.nnz
+        for piece, place in places.items():
+            if piece < 0 and needed[~piece] and matrices[place.output] is not None:
+                found[~piece] = place.within(matrices)
+        if site is None or all(x is None for x in matrices):
+            return None, None, *found
+        sizes = [size for number in range(len(plan.features)) for size in places[number]]
+        return None, deposit(token, site.number, text, list(site.slots), sizes, matrices, kept), *found
 
 
-def _shaped(pooled: Tensor, shape: Sequence[int]) -> Tensor:
-    return pooled[: math.prod(shape[:-1])].view(shape)
+def _as_matrix(grad: Tensor | None, output: Output, places: dict[int, Place]) -> Any:
+    if grad is None:
+        return None
+    last = places[output.pieces[-1]]
+    return grad.reshape(last.row + last.bags, last.column + last.width)
 
 
-def look_up(
-    table: Tensor, bags: Bags, weights: Tensor | None, site: Site | None, shape: Sequence[int]
-) -> Tensor:
-    token, number = site or (None, 0)
-    if not needs_autograd(table, weights, token):
-        return _shaped(_pool(table, bags, weights)[0], shape)
-    result: Tensor = _Lookup.apply(table, weights, token, number, bags, shape)
-    return result
+def _apply(tensors: Sequence[Tensor], call: _Call) -> tuple[Tensor, ...]:
+    token = call.site and call.site.token
+    if needs_autograd(token, *tensors):
+        return _Lookup.apply(call, token, *tensors)  # type: ignore[no-any-return]
+    return tuple(map(_shaped, _run(tensors, call.text, False)[1], call.shapes))
+
+
+@functools.cache
+def _plan_of_one(has_offsets: bool, has_weights: bool, options: tuple[Any, ...]) -> str:
+    feature = Feature(0, 1, 2 if has_offsets else None, 2 + has_offsets if has_weights else None, *options)
+    return str(Plan((feature,), (Output(0, (0,)),)))
+
+
+def look_up(request: Request, site: Site | None = None) -> Tensor:
+    table, _, offsets, weights, options, bags = request
+    text = _plan_of_one(offsets is not None, weights is not None, options)
+    tensors = [x for x in request[:4] if x is not None]
+    return _apply(tensors, _Call(text, [(*bags, table.size(1))], site and Site(*site)))[0]
+
+
+def look_up_together(
+    requests: Sequence[Request], joins: Sequence[Join], others: Sequence[Tensor], site: Site | None = None
+) -> tuple[Tensor, ...]:
+    """One result for each join. The tables have one dtype and device, and so have the `others`."""
+    tensors, positions = list[Tensor](), dict[int, int]()
+
+    def listed(x: Tensor | None, may_share: bool = True) -> Any:
+        if x is not None and not (may_share and id(x) in positions):
+            positions[id(x)] = len(tensors)
+            tensors.append(x)
+        return None if x is None else positions[id(x)]
+
+    features = [Feature(*map(listed, x[:3]), listed(x.weights, False), *x.options) for x in requests]  # type: ignore[call-arg]
+    outputs, shapes = [], []
+    for dim, pieces, shape in joins:
+        first = requests[next(piece for piece in pieces if piece >= 0)]
+        count = math.prod(first.bags)
+        pieces = [n if n >= 0 else ~listed(others[~n].reshape(count, -1), False) for n in pieces]
+        outputs.append(Output(dim, tuple(pieces)))
+        shapes.append((*first.bags, first.table.size(1)) if shape is None else tuple(shape))
+    return _apply(tensors, _Call(str(Plan(tuple(features), tuple(outputs))), shapes, site and Site(*site)))

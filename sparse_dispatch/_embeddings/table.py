@@ -1,4 +1,4 @@
-"""Which matrices belong to wrapped modules. They stay plain parameters; `_patches/lookups.py` asks here."""
+"""Which matrices belong to wrapped or compiled modules. They stay plain parameters, with a mark."""
 
 import weakref
 from typing import Any
@@ -19,6 +19,17 @@ def mark(p: Any, holder: dict[str, Any] | None = None) -> None:
         vars(p)[_MARK] = True
         if holder is not None:
             _holders[id(p)] = holder
+
+
+def sparse_tables(root: nn.Module) -> set[Tensor]:
+    """The weights of the layers with `sparse=True`."""
+    layers = [layer for layer in root.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    return {p for layer in layers if layer.sparse for p in layer.parameters(recurse=False)}
+
+
+def mark_tables(root: nn.Module) -> None:
+    for table in sparse_tables(root):
+        mark(table)
 
 
 def unmark(p: Tensor) -> None:

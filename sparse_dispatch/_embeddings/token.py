@@ -1,76 +1,58 @@
-"""How a table's gradient gets out of backward.
+"""How the gradients of tables get out of a compiled backward.
 
 Note [Gradient tokens]
-A compiled backward graph can return only dense tensors of shapes that its inputs have. So the graph gets the
-table detached, and with it a token: a scalar made from the table by an autograd Function. The backward of
-each lookup deposits its terms under the token's number, and gives the token a gradient of 1. The Function's
-own backward then collects as many deposits as that gradient counts, and returns them as the table's gradient.
+A compiled backward graph can return only dense tensors of shapes that its inputs have. So the graph gives its
+tables no gradient, and gets a token: a scalar made from all of them by an autograd Function. The backward of
+each batch of lookups deposits its terms under the token's number, and gives the token a gradient of 1. The
+Function's own backward then collects as many deposits as that gradient counts, and returns them as the
+tables' gradients.
 """
 
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._core.table_gradient import PaddedTerms, Pending, selected, tensor_of
-from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._core.table_gradient import Pending, tensor_of
+from sparse_dispatch._embeddings.batch_terms import Deposit, own_terms_of_batch
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
-from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
-from sparse_dispatch.lowering.kernels.select import runs_triton
+from sparse_dispatch.lowering.kernels.spans import Span
 from sparse_dispatch.lowering.primitives.library import define
-from sparse_dispatch.lowering.torch_internals import current_backward_pass
-
-# A token, and a number for the lookup that keeps the compiler from merging equal deposits.
-Site = tuple[Tensor, int]
+from sparse_dispatch.lowering.torch_internals import Function, current_backward_pass
 
 
-def without_skipped(terms: Terms, kept: Tensor | None) -> Terms:
-    """A copy of the terms that are kept; see Note [Pending gradients]. Their ids are private already."""
-    (ids, sources, weights, x), kind = terms, Terms
-    if kept is not None and runs_triton(kept.device):
-        ids, kind = ids.where(kept, SKIPPED), PaddedTerms  # type: ignore[union-attr]
-    elif kept is not None and not kept.all():
-        ids, sources, weights, x = terms = selected(terms, kept)
-        if sources is None:
-            return terms
-    weights = None if weights is None else weights.clone()
-    return kind(ids, sources, weights, x.clone(memory_format=torch.contiguous_format))
-
-
-def table_gradient(parts: Sequence[Terms], rows: int, dtype: torch.dtype) -> SparseTensor:
-    return tensor_of(Pending(rows, dtype, tuple(parts)))
+class Site(NamedTuple):
+    token: Tensor
+    number: int  # keeps the compiler from merging equal deposits
+    slots: Sequence[int]  # for each lookup, the place of its table among those of the token, or -1
 
 
 class _Deposits:
-    def __init__(self) -> None:
-        self.by_pass: dict[int, list[Terms]] = {}  # a pass that is not after the table leaves its own behind
+    def __init__(self, rows: list[int]) -> None:
+        self.rows = rows
+        self.by_pass: dict[
+            int, list[Deposit]
+        ] = {}  # a pass that is not after the tables leaves its own behind
 
 
 _numbers = itertools.count()
 _open: weakref.WeakValueDictionary[int, _Deposits] = weakref.WeakValueDictionary()
 
 
-def _deposit(
-    token: Tensor,
-    site: int,
-    ids: Tensor,
-    sources: Tensor | None,
-    weights: Any,
-    x: Tensor,
-    kept: Tensor | None,
-) -> Tensor:
+def _deposit(token: Tensor, site: int, *batch: Any) -> Tensor:
     if (deposits := _open.get(int(token))) is not None:
-        terms = Terms(ids.clone(), None if sources is None else sources.clone(), weights, x)
-        deposits.by_pass.setdefault(current_backward_pass(), []).append(without_skipped(terms, kept))
-    return torch.ones_like(token)
+        deposits.by_pass.setdefault(current_backward_pass(), []).append(
+            own_terms_of_batch(deposits.rows, *batch)
+        )
+    return new_token(1)
 
 
 deposit = define(
-    "deposit_gradient(Tensor token, int site, Tensor ids, Tensor? sources, Tensor? weights, Tensor x, "
-    "Tensor? kept) -> Tensor",
+    "deposit_gradients(Tensor token, int site, str plan, int[] slots, SymInt[] places, Tensor?[] grads, "
+    "Tensor[] kept) -> Tensor",
     _deposit,
     lambda token, *_: torch.empty_like(token),
     needs_host=True,
@@ -78,34 +60,50 @@ deposit = define(
 
 
 def new_token(number: int = 0) -> Tensor:
-    return torch.full((), number, dtype=torch.float64, device="cpu")
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
 
 
-class _Token(torch.autograd.Function):
+def _gradient(rows: int, dtype: torch.dtype, device: torch.device, parts: list[Any]) -> Tensor | None:
+    if not parts:
+        return None
+    if type(parts[0]) is Span and (len(parts) == 1 or all(type(part) is Span for part in parts)):
+        return tensor_of(Pending.of_spans(rows, dtype, device, parts))
+    return tensor_of(
+        Pending(rows, dtype, tuple(part.terms() if type(part) is Span else part for part in parts))
+    )
+
+
+class _Token(Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor) -> Tensor:
+    def forward(ctx: Any, *tables: Tensor) -> Tensor:
         number = next(_numbers)
-        ctx.deposits = _open[number] = _Deposits()
-        ctx.rows, ctx.dtype = table.size(0), table.dtype
+        ctx.deposits = _open[number] = _Deposits([table.size(0) for table in tables])
+        ctx.dtypes, ctx.devices = [table.dtype for table in tables], [table.device for table in tables]
         ctx.set_materialize_grads(False)
         return new_token(number)
 
     @staticmethod
-    def backward(ctx: Any, count: Tensor | None) -> Tensor | None:
-        parts = ctx.deposits.by_pass.pop(current_backward_pass(), [])
-        if len(parts) != (0 if count is None else int(count)):
+    def backward(ctx: Any, count: Tensor | None) -> tuple[Tensor | None, ...]:
+        deposits = ctx.deposits.by_pass.pop(current_backward_pass(), [])
+        if len(deposits) != (0 if count is None else int(count)):
             raise RuntimeError(
-                f"embedding: {len(parts)} gradients left the compiled graph, instead of {count}"
+                f"embedding: {len(deposits)} gradients left the compiled graph, instead of {count}"
             )
-        return table_gradient(parts, ctx.rows, ctx.dtype) if parts else None
+        parts: list[list[Any]] = [[] for _ in ctx.dtypes]
+        for slot, part in itertools.chain.from_iterable(deposits):
+            parts[slot].append(part)
+        return tuple(map(_gradient, ctx.deposits.rows, ctx.dtypes, ctx.devices, parts))
 
 
-def token_for(table: Tensor) -> Tensor:
+def token_for(tables: Sequence[Tensor]) -> Tensor:
+    if torch.is_grad_enabled():
+        return _Token.apply(*tables)  # type: ignore[no-any-return]
     with torch.enable_grad():  # the graph may turn it on by itself
-        token: Tensor = _Token.apply(table)
-    return token
+        return token_for(tables)
 
 
 @cost_of(deposit)
-def _deposit_cost(result: Any, token: Any, site: int, *terms: Any) -> Cost:
-    return Cost(0, size_of(terms), size_of(terms[:-1]))
+def _deposit_cost(
+    result: Any, token: Any, site: int, plan: str, slots: Any, places: Any, *terms: Any
+) -> Cost:
+    return Cost(0, size_of(terms), size_of(terms))

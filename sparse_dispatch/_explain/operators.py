@@ -77,7 +77,7 @@ def counted_by(operator: Any) -> str | None:
 def call(operator: Any, args: Any, kwargs: Any) -> Any:
     if operator in FORMULAS and any(isinstance(x, Tensor) and x.is_meta for x in leaves(args)):
         if operator is token.deposit:  # its token is real
-            return token._deposit(*args[:-1], None)  # type: ignore[call-arg]
+            return token._deposit(*args)
         if count := _COUNTS.get(dense.name_of(operator)):
             return dynamo.run_on_meta(operator, args, kwargs, count[1](*args))
     return operator(*args, **kwargs)

@@ -19,6 +19,7 @@ from sparse_dispatch._core.fallback import Fallback, announce
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._embeddings.table import sparse_tables
 from sparse_dispatch._patches import usage
 from sparse_dispatch._patches.manifest import DDP
 from sparse_dispatch._patches.patching import Edit, patch, wrapping
@@ -95,7 +96,7 @@ def _choose_parameters(stock: Any, ddp: Any) -> tuple[list[Tensor], list[bool]]:
     if not state.is_ours:
         return parameters, are_sparse
     names = {p: name for name, p in ddp.module.named_parameters()}
-    tables, replicated = usage.sparse_tables(ddp.module), [p for p in parameters if not sharding_of(p)]
+    tables, replicated = sparse_tables(ddp.module), [p for p in parameters if not sharding_of(p)]
     ours = {p: names[p] for p in replicated if is_sparse(p) or p in tables or p in state.looked_up}
     shards = [p for p in parameters if sharding_of(p)]
     dense = [p for p in replicated if p not in ours]
@@ -186,7 +187,7 @@ def _before_forward(stock: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _find_tables(ddp: Any, state: _State, output: Any) -> bool:
     """Whether there are any that the reducer still has."""
     parameters = [p for p in internals.replicated_parameters(ddp) if p.requires_grad]
-    layers = usage.sparse_tables(ddp.module).intersection(parameters)
+    layers = sparse_tables(ddp.module).intersection(parameters)
     matrices = [p for p in parameters if p.dim() == 2 and p not in layers and not is_sparse(p)]
     if matrices:
         found = set(internals.sparsely_looked_up(output))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._embeddings.table import sparse_tables
 from sparse_dispatch._patches import usage
 from sparse_dispatch._patches.after_import import after_import
 from sparse_dispatch._patches.manifest import DEEPSPEED
@@ -22,7 +23,7 @@ _compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # engines
 
 
 def _surely_sparse(model: nn.Module) -> list[tuple[str, Tensor]]:
-    tables = usage.sparse_tables(model)
+    tables = sparse_tables(model)
     return [
         (name, p) for name, p in model.named_parameters() if p.requires_grad and (p in tables or is_sparse(p))
     ]

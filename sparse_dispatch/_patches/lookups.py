@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._embeddings import functional
-from sparse_dispatch._embeddings.lookup import gradient_of_rows
+from sparse_dispatch._embeddings.gradients import gradient_of_rows
 from sparse_dispatch._embeddings.table import is_wrapped
 from sparse_dispatch._patches.manifest import LOOKUPS
 from sparse_dispatch._patches.patching import Edit, Function, located, patch, swapping_code

@@ -26,9 +26,3 @@ def counted(graph: Callable[..., Any]) -> Callable[..., Any]:
 
 def any_is_wrapped(parameters: Iterable[Tensor]) -> bool:
     return any(type(p) is SparseTensor or is_wrapped(p) for p in parameters)
-
-
-def sparse_tables(root: nn.Module) -> set[Tensor]:
-    """The weights of the layers with `sparse=True`."""
-    layers = [layer for layer in root.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-    return {p for layer in layers if layer.sparse for p in layer.parameters(recurse=False)}

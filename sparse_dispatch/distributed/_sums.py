@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparse_dispatch._core import table_gradient
 from sparse_dispatch._core.entries import to_dense
-from sparse_dispatch._core.table_gradient import PaddedTerms, Pending, pending_of
+from sparse_dispatch._core.table_gradient import Pending, pending_of
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.distributed import _overlap, _traffic
 from sparse_dispatch.distributed._messages import (
@@ -36,6 +36,7 @@ from sparse_dispatch.distributed._rows import (
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
 from sparse_dispatch.lowering.kernels.indices import offsets_of
+from sparse_dispatch.lowering.kernels.spans import PaddedTerms
 
 # In a header, in place of a number of entries.
 _ABSENT, _DENSE = -1, -2

@@ -81,8 +81,9 @@ def sparsely_looked_up(output: Any) -> Iterator[Tensor]:
     while pending:
         node = pending.pop()
         following = [after for after, _ in node.next_functions]
-        if type(node).__name__ in _LOOKUP_NODES and hasattr(following[0], "variable"):
-            yield following[0].variable
+        if type(node).__name__ in _LOOKUP_NODES:
+            tables = following if type(node).__name__ == "_TokenBackward" else following[:1]
+            yield from (table.variable for table in tables if hasattr(table, "variable"))
         elif (table := sparsely_read_leaf(node)) is not None:
             yield table
         pending += (new := set(following) - seen - {None})

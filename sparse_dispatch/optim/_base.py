@@ -20,7 +20,7 @@ from sparse_dispatch.lowering.ir.updates import Rule, Scalar, Update
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.memory import filled
 from sparse_dispatch.lowering.kernels.select import runs_triton
-from sparse_dispatch.lowering.primitives.update_rows import kind_of, update_rows
+from sparse_dispatch.lowering.primitives.update_rows import kind_of, kind_of_tables, update_rows
 from sparse_dispatch.lowering.torch_internals import (
     has_plain_storage,
     never_compiled,
@@ -217,13 +217,13 @@ class FusedOptimizer(Optimizer):
         if (scaling := self._scaling()) is None:
             return loss
         prepared = self._prepared
-        if prepared is None or (calls := prepared.calls(self, scaling)) is None:
-            prepared, calls = PreparedStep(self.param_groups), []
+        if prepared is None or (steps := prepared.steps(self, scaling)) is None:
+            prepared, steps = PreparedStep(self.param_groups), []
         if prepared.others:
             with torch.no_grad():
                 self._update(prepared, scaling)
-        for batch, *arguments in calls:
-            batch.run(*arguments)
+        for step in steps:
+            step()
         self._prepared = prepared
         return loss
 
@@ -257,7 +257,7 @@ class FusedOptimizer(Optimizer):
                 grad.mul_(scaling.scale)  # as GradScaler leaves it after any other optimizer
 
     def _update(self, prepared: PreparedStep, scaling: Scaling) -> None:
-        """Of the parameters that are not prepared. Afterwards the plain and dense ones are."""
+        """Of the parameters that are not prepared. Afterwards the plain ones are."""
         for_torch: dict[int, list[Tensor]] = defaultdict(list)
         classes: dict[_Class, list[_Work]] = defaultdict(list)
         for p, number in prepared.others.items():
@@ -278,10 +278,10 @@ class FusedOptimizer(Optimizer):
         for kind, works in classes.items():
             for work, update in zip(works, self._with_scalars(kind, works, scaling), strict=True):
                 updates[work.rule].append(update)
-                if work.target.is_direct and update.seed is None:
-                    direct[kind.group, kind.device, work.rule, kind_of(update)][work.target.parameter] = (
-                        update
-                    )
+                target = work.target
+                if update.seed is None and (target.is_direct or target.is_table):
+                    alike = kind_of(update) if target.is_direct else kind_of_tables(update)
+                    direct[kind.group, kind.device, work.rule, alike][target.parameter] = update
         for number, parameters in for_torch.items():
             for p in parameters if scaling.scales else ():
                 p.grad.mul_(scaling.scale)  # type: ignore[union-attr]

@@ -1,89 +1,134 @@
-"""The step of plain, dense parameters, with all that does not depend on their contents looked up.
+"""The step of plain parameters, with all that does not depend on their contents looked up.
 
 As in Note [Prepared calls], a step that took the long way leaves a guard and a call of the kernel. Options,
 gradients and state are read anew on each step, so users may change or replace any of them.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from itertools import chain, compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import HALF
-from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Update
+from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Scalar, Update
 from sparse_dispatch.lowering.kernels import streams
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
-from sparse_dispatch.lowering.primitives.update_rows import prepare_update
+from sparse_dispatch.lowering.kernels.spans import SpanUpdates
+from sparse_dispatch.lowering.primitives.update_rows import prepare_update, takes_spans
 from sparse_dispatch.lowering.torch_internals import guard_for, multiply_each, profiled_as
 from sparse_dispatch.optim import _numbers
 from sparse_dispatch.optim._numbers import Scalars, Scaling, needs_device
+from sparse_dispatch.optim._targets import spans_of
 
 
 class Batch:
     """Parameters of one group that share a kernel. For `on_device`, see Note [Numbers on the device]."""
 
-    def __init__(
-        self, optimizer: Any, group: int, on_device: bool, parameters: list[Tensor], call: PreparedUpdate
-    ) -> None:
+    def __init__(self, optimizer: Any, group: int, on_device: bool, parameters: list[Tensor]) -> None:
         p = parameters[0]
-        self._group, self._on_device, self._parameters, self._call = group, on_device, parameters, call
+        self._group, self._on_device, self._parameters = group, on_device, parameters
         self._rule, self._names = optimizer._rule(p, optimizer.param_groups[group])
         self._device, self._is_half = p.device, p.dtype in HALF
         self._kernels, self._is_on_gpu = kernels_on(p.device), runs_triton(p.device)
-        self._length = len(parameters) * (2 + len(self._names))
-        self._guard = guard_for(*self._tensors(optimizer))
+        self._guard = guard_for(*chain.from_iterable(self._tensors(optimizer)))
 
-    def _tensors(self, optimizer: Any) -> list[Any]:
-        """Those of the call, and then the counts of steps."""
-        tensors, steps, names = list[Any](), [], self._names
+    def _tensors(self, optimizer: Any) -> tuple[list[Any], list[Any]]:
+        """Each parameter followed by its state, and the counts of steps."""
+        tables, counts, names = list[Any](), [], self._names
         for p in self._parameters:
-            tensors += p.grad, p
+            tables.append(p)
             if names:
                 state = optimizer.state.get(p, {})
-                tensors += map(state.get, names)
-                steps.append(state.get("step"))
-        return tensors + steps if optimizer._counts_steps else tensors
+                tables += map(state.get, names)
+                counts.append(state.get("step"))
+        return tables, counts if optimizer._counts_steps else []
 
-    def arguments(
-        self, optimizer: Any, scaling: Scaling
-    ) -> tuple["Batch", list[Tensor], Scalars, Scaling] | None:
-        """None if anything is no longer as it was prepared."""
-        group, tensors, device = optimizer.param_groups[self._group], self._tensors(optimizer), self._device
+    def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
+        """What updates the tables, given the scalars and whether to skip. None if the gradients do not suit."""
+        raise NotImplementedError
+
+    def step(self, optimizer: Any, scaling: Scaling) -> Callable[[], None] | None:
+        """What takes it. None if anything is no longer as it was prepared."""
+        group, (tables, counts), device = (
+            optimizer.param_groups[self._group],
+            self._tensors(optimizer),
+            self._device,
+        )
         if (
-            not self._guard(*tensors)
+            not self._guard(*tables, *counts)
             or kernels_on(device) is not self._kernels
             or optimizer._rule(self._parameters[0], group)[0] is not self._rule
             or (self._is_half and group["stochastic_rounding"])
         ):
             return None
-        counts, zeros = tensors[self._length :], [0] * len(self._parameters)
+        grads = [p.grad for p in self._parameters]
+        if not all(are_there := [grad is not None for grad in grads]):
+            stride = 1 + len(self._names)
+            tables = [x for i, x in enumerate(tables) if are_there[i // stride]]
+            grads, counts = list(compress(grads, are_there)), list(compress(counts, are_there))
+        if not grads:
+            return lambda: None
+        if (update := self._bound(grads, tables)) is None:
+            return None
         if self._on_device:
-            scaling = scaling.to(device)
-            scalars = _numbers.on_device(optimizer, group, counts or zeros, False, scaling.scale, device)
-            return self, tensors, scalars, scaling
-        if self._is_on_gpu and (needs_device(group, scaling, device) or streams.is_capturing(device)):
+            scaling, taken = scaling.to(device), counts or [0] * len(grads)
+            scalars = _numbers.on_device(optimizer, group, taken, False, scaling.scale, device)
+        elif self._is_on_gpu and (needs_device(group, scaling, device) or streams.is_capturing(device)):
             return None
-        taken = [count.item() for count in counts] if counts else zeros
-        if 2**24 - 1 in taken:  # from here a count needs float64
-            return None
-        return self, tensors, _numbers.on_host(optimizer, group, taken, False, scaling.scale), scaling
+        elif 2**24 - 1 in (taken := [count.item() for count in counts] or [0] * len(grads)):
+            return None  # from here a count needs float64
+        else:
+            scalars = _numbers.on_host(optimizer, group, taken, False, scaling.scale)
 
-    def run(self, tensors: list[Tensor], scalars: Scalars, scaling: Scaling) -> None:
-        with profiled_as("sparse_dispatch::update_rows"):
-            self._call(tensors, scalars, scaling.skip)
-        written, stride = tensors[: self._length], 2 + len(self._names)
-        del written[::stride]
-        torch.autograd.graph.increment_version(written)
-        if counts := tensors[self._length :]:
-            _numbers.count_step(counts, scaling.skip)
-        if scaling.scales:
-            scale = scaling.scale
-            with torch.no_grad():  # one launch needs one dtype
-                multiply_each(
-                    tensors[: self._length : stride],
-                    scale.to(tensors[0].dtype) if isinstance(scale, Tensor) else scale,
-                )
+        def run() -> None:
+            with profiled_as("sparse_dispatch::update_rows"):
+                update(scalars, scaling.skip)
+            torch.autograd.graph.increment_version(tables)
+            if counts:
+                _numbers.count_step(counts, scaling.skip)
+            if scaling.scales:
+                with torch.no_grad():
+                    self._unscale(grads, scaling.scale)
+
+        return run
+
+    def _unscale(self, grads: list[Any], scale: Scalar) -> None:
+        for grad in grads:
+            grad.mul_(scale)
+
+
+class _DenseBatch(Batch):
+    def __init__(
+        self, optimizer: Any, group: int, on_device: bool, parameters: list[Tensor], call: PreparedUpdate
+    ) -> None:
+        super().__init__(optimizer, group, on_device, parameters)
+        self._call, self._gradient_guard = call, guard_for(*(p.grad for p in parameters))  # type: ignore[arg-type]
+
+    def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
+        if len(grads) != len(self._parameters) or not self._gradient_guard(*grads):
+            return None
+        rows = zip(grads, *[iter(tables)] * (1 + len(self._names)), strict=True)
+        return functools.partial(self._call, list(chain.from_iterable(rows)))
+
+    def _unscale(self, grads: list[Any], scale: Scalar) -> None:
+        multiply_each(
+            grads, scale.to(grads[0].dtype) if isinstance(scale, Tensor) else scale
+        )  # for one launch
+
+
+class _TableBatch(Batch):
+    """Of tables with sparse gradients. They may differ in their sizes, and any may miss a step."""
+
+    def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
+        spans: list[Any] = [spans_of(grad, self._is_on_gpu) for grad in grads]
+        if None in spans:
+            return None
+        return lambda scalars, skip: self._kernels.update_spans(
+            self._rule, SpanUpdates(spans, tables, scalars, skip)
+        )  # type: ignore[no-any-return]
 
 
 def _identities(groups: Sequence[dict[str, Any]]) -> list[list[int]]:
@@ -103,15 +148,23 @@ class PreparedStep:
     def add(
         self, optimizer: Any, group: int, device: torch.device | None, updates: dict[Tensor, Update]
     ) -> None:
-        """Just after these updates have run."""
-        rule, _ = optimizer._rule(next(iter(updates)), optimizer.param_groups[group])
-        if call := prepare_update(rule, list(updates.values())):
-            self._batches.append(Batch(optimizer, group, device is not None, list(updates), call))
-            self.others = {p: number for p, number in self.others.items() if p not in updates}
+        """Just after these updates have run. All are dense, or none."""
+        (p, first), arguments = (
+            next(iter(updates.items())),
+            (optimizer, group, device is not None, list(updates)),
+        )
+        rule, _ = optimizer._rule(p, optimizer.param_groups[group])
+        if first.terms.ids is not None and takes_spans(first):
+            self._batches.append(_TableBatch(*arguments))
+        elif first.terms.ids is None and (call := prepare_update(rule, list(updates.values()))):
+            self._batches.append(_DenseBatch(*arguments, call))
+        else:
+            return
+        self.others = {p: number for p, number in self.others.items() if p not in updates}
 
-    def calls(self, optimizer: Any, scaling: Scaling) -> list[Any] | None:
-        """The arguments of every batch, or None if the step must be prepared anew."""
+    def steps(self, optimizer: Any, scaling: Scaling) -> list[Any] | None:
+        """That of every batch, or None if the step must be prepared anew."""
         if _identities(optimizer.param_groups) != self._identities:
             return None
-        calls = [batch.arguments(optimizer, scaling) for batch in self._batches]
-        return None if None in calls else calls
+        steps = [batch.step(optimizer, scaling) for batch in self._batches]
+        return None if None in steps else steps

@@ -11,9 +11,12 @@ from sparse_dispatch._core.entries import zero_ids
 from sparse_dispatch._core.layout import COO, is_sparse
 from sparse_dispatch._core.native import unwrap_tensor, wrap_tensor
 from sparse_dispatch._core.pattern import ravel
-from sparse_dispatch._core.table_gradient import concatenated, pending_of
+from sparse_dispatch._core.table_gradient import Pending, concatenated, pending_of
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch.lowering.dtypes import FLOATS
 from sparse_dispatch.lowering.ir.updates import Terms
+from sparse_dispatch.lowering.kernels.spans import Span
+from sparse_dispatch.lowering.torch_internals import has_plain_storage
 from sparse_dispatch.optim import _sparse_parameters
 
 
@@ -33,14 +36,15 @@ class Target:
         self.parameter, self._write_back = p, list[Callable[[], Any]]()
         self.sparse: SparseTensor | None = None
         self.dense, self._order = p.detach(), list[int]()
-        self._is_direct = False
+        self._is_direct = self._has_rows = False
         grad = wrap_tensor(grad, wait=is_sparse(p))
         if is_sparse(p):
             self._take_values(p, grad)
         elif pending := pending_of(grad):
-            self.terms = concatenated(pending.parts, padded=True)
+            self.terms, self._has_rows = concatenated(pending.parts, padded=True), True
         elif isinstance(grad, SparseTensor):
             self._take_entries(grad, by_row)
+            self._has_rows = p.dim() == 2 and grad._sparse_dims == 1
         else:
             if not (by_row or p.is_contiguous()):  # channels last, say, which then needs no copy
                 grad = grad.permute(order := memory_order(p))
@@ -52,6 +56,11 @@ class Target:
     def is_direct(self) -> bool:
         """Whether the rows are the very memory of a dense parameter, its gradient and its state."""
         return self._is_direct and not self._write_back
+
+    @property
+    def is_table(self) -> bool:
+        """Likewise, but for a sparse gradient of whole rows."""
+        return self._has_rows and not self._write_back and self.dense.dtype in FLOATS
 
     def _take_dense(self, grad: Tensor, by_row: bool) -> None:
         rows, grad = grad.size(0) if by_row else 1, _as_real(grad)
@@ -95,3 +104,19 @@ class Target:
     def finish(self) -> None:
         for write in reversed(self._write_back):
             write()
+
+
+def spans_of(grad: Tensor, is_on_gpu: bool) -> Sequence[Span] | None:
+    """The gradient of a table, as SpanUpdates takes it. None if it must go through a Target."""
+    if type(grad) is not SparseTensor:
+        return None
+    contents = grad._contents
+    if type(pending := contents.pending) is Pending:
+        spans = pending.spans
+        if len(spans) == 1 or (is_on_gpu and all(span.whole is spans[0].whole for span in spans)):
+            return spans
+        return [Span.of(concatenated(pending.parts, padded=True))]
+    pattern, values = contents.pattern, contents.values
+    if pattern.layout != COO or pattern.borrowed or values.dim() != 2 or not has_plain_storage(values):
+        return None
+    return [Span.of(Terms(pattern.indices[0].long(), None, None, values))]

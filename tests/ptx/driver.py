@@ -59,6 +59,7 @@ def _bounds(arguments):
         if isinstance(x, tuple):
             yield from _bounds(x)
         elif isinstance(x, torch.Tensor) and x.numel():
+            yield from _bounds(getattr(x, "pointed_to", ()))
             last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
             yield from (x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize)
 

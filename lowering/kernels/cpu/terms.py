@@ -27,11 +27,19 @@ def can_be_sorted(terms: Terms, rows: int) -> bool:
     return rows.bit_length() + terms.nnz.bit_length() <= 64
 
 
+def workspace_bytes(nnz: int, width: int, acc: torch.dtype, threads: int) -> tuple[int, int]:
+    """Of `scratch` and `buffers`, in whole cache lines."""
+    scratch, buffers = (
+        4 * nnz + 1 + (threads << DIGIT_BITS),
+        (nnz // BLOCK + TASKS_PER_THREAD * threads) * width,
+    )
+    return 8 * scratch + 63 & -64, acc.itemsize * buffers + 63 & -64
+
+
 def terms_fields(terms: Terms, rows: int, acc: torch.dtype, threads: int) -> tuple[list[int], list[Tensor]]:
     """And the workspace that they point to. Its first tensor comes to start with the distinct ids."""
     nnz, (x_rows, width), workspace = terms.nnz, terms.x.shape, []
     if terms.ids is not None:
-        workspace.append(terms.ids.new_empty(4 * nnz + 1 + (threads << DIGIT_BITS)))
-        workspace.append(terms.x.new_empty((nnz // BLOCK + TASKS_PER_THREAD * threads, width), dtype=acc))
+        workspace = [terms.ids.new_empty(size // 8) for size in workspace_bytes(nnz, width, acc, threads)]
     addresses = map(address_of, (*terms, *(workspace or (None, None))))
     return [*addresses, terms.x.stride(0), x_rows, rows, nnz, width], workspace

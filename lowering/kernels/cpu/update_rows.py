@@ -4,10 +4,12 @@ import array
 import functools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import IndexRangeError
 from sparse_dispatch.lowering.ir.updates import (
     PreparedUpdate,
@@ -21,8 +23,15 @@ from sparse_dispatch.lowering.ir.updates import (
 from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import declarations, dtype_of, tile_for
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, rule_struct
-from sparse_dispatch.lowering.kernels.cpu.terms import can_be_sorted, terms_config, terms_fields
+from sparse_dispatch.lowering.kernels.cpu.terms import (
+    can_be_sorted,
+    terms_config,
+    terms_fields,
+    workspace_bytes,
+)
 from sparse_dispatch.lowering.kernels.reference import update_rows as reference
+from sparse_dispatch.lowering.kernels.spans import SpanUpdates
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 
 @functools.cache
@@ -102,3 +111,38 @@ def prepare_update(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> P
         kernel(packed.buffer_info()[0], count, torch.get_num_threads())
 
     return call
+
+
+def _update_alike(rule: Rule, updates: SpanUpdates, chosen: list[int], key: Any, threads: int) -> bool:
+    """False, with nothing changed, if the kernel cannot."""
+    (spans, tables, scalars, _, _), stride, (weight, x, width) = updates, updates.stride, key
+    acc, count = accumulation_dtype(x, tables[0].dtype), len(scalars[0])
+    operands = tuple(Operand(t.dtype, t.dim() == 2) for t in tables[:stride])
+    if (kernel := _kernel(rule, (weight, x), acc, tile_for(width, acc), operands, count, False)) is None:
+        return False
+    sizes = [workspace_bytes(spans[i][0].nnz, width, acc, threads) for i in chosen]
+    workspace = empty_on_cpu((sum(map(sum, sizes)),), (1,), torch.uint8)
+    at, pack, packed = workspace.data_ptr(), struct.Struct(f"{11 + 2 * stride}q{count}dqq").pack, []
+    pairs = [0, 0] * stride
+    pairs[1::2] = [width if operand.varies_in_row else 1 for operand in operands]
+    for i, (scratch, buffers) in zip(chosen, sizes, strict=True):
+        (span,), own = spans[i], tables[i * stride : (i + 1) * stride]
+        if (rows := own[0].size(0)).bit_length() + span.nnz.bit_length() > 64:
+            return False
+        pairs[::2] = map(Tensor.data_ptr, own)
+        terms = *span[:4], at, at + scratch, span.x_stride, span.x_rows, rows, span.nnz, width
+        packed.append(pack(*terms, *pairs, *scalars[i], 0, width))
+        at += scratch + buffers
+    fields = array.array("q", b"".join(packed))
+    return bool(kernel(fields.buffer_info()[0], len(chosen), threads))
+
+
+def update_spans(rule: Rule, updates: SpanUpdates) -> None:
+    kinds: dict[Any, list[int]] = {}
+    for i, (span,) in enumerate(updates.spans):
+        if span.nnz and span.width:
+            kinds.setdefault((dtype_of(span.whole.weights), span.whole.x.dtype, span.width), []).append(i)
+    for key, chosen in kinds.items():
+        if not _update_alike(rule, updates, chosen, key, torch.get_num_threads()):
+            acc = accumulation_dtype(key[1], updates.tables[0].dtype)
+            reference.update_rows(rule, list(map(updates.update, chosen)), acc)

@@ -1,6 +1,7 @@
 """The hooks through which Dynamo accepts sparse tensors. They do nothing while another backend compiles."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch._dynamo.variables.tensor import TensorVariable
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
-from sparse_dispatch._backend.dynamo import graphs, inner_gradients, inputs, sizes, variables
+from sparse_dispatch._backend.dynamo import graphs, inner_gradients, inputs, ragged, sizes, variables
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
@@ -73,7 +74,8 @@ def _edits(backend: object) -> Iterator[Edit]:
             and (isinstance(value, SparseTensor) or is_sparse(value))
         ):
             return inputs.input_variable(self, value)
-        return original(self, value)
+        with ragged.marking(self.source, value):
+            return original(self, value)
 
     # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
     def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,12 +100,14 @@ def _edits(backend: object) -> Iterator[Edit]:
             output.compiler_fn = next(filter(None, map(_under_ddp, _compilers(outermost))), outermost)
         try:
             with sizes.compiling(output, graph):
+                ragged.before_compiling(output, graph)
                 return counted(original(output, graph, *args, **kwargs))
         finally:
             output.compiler_fn = outermost
 
     def trace_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return sizes.trace_frame(original, lambda compiler: _is_ours(compiler, backend), *args, **kwargs)
+        trace = functools.partial(sizes.trace_frame, original, lambda compiler: _is_ours(compiler, backend))
+        return ragged.trace_frame(trace, inspect.signature(original), *args, **kwargs)
 
     def sparsifying(name: str) -> Callable[..., Any]:
         def method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:

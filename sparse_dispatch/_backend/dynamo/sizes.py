@@ -75,7 +75,7 @@ def gives_up_at_a_break() -> bool:
     return (attempt := _current.get()) is not None and attempt.has_mattered()
 
 
-def _may_squeeze(node: Node, symbols: set[sympy.Symbol]) -> bool:
+def may_squeeze(node: Node, symbols: set[sympy.Symbol]) -> bool:
     """The graph would keep such a dimension even where its size is 1."""
     if graphs.name_of(node) not in ("squeeze", "squeeze_", "squeeze_copy") or not node.all_input_nodes:
         return False
@@ -89,7 +89,7 @@ def run_dense_node(node: Node, tx: Any, run: Callable[[], Any]) -> Any:
     if (attempt := _current.get()) is None:
         return run()
     attempt.shape_env = shape_env = tx.output.shape_env
-    if attempt.symbols and _may_squeeze(node, attempt.symbols):
+    if attempt.symbols and may_squeeze(node, attempt.symbols):
         raise _GiveUp
     earlier = set(shape_env.pending_fresh_unbacked_symbols)
     result = run()

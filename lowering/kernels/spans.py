@@ -1,0 +1,76 @@
+"""Terms by address, for launchers that take many tables: a view for each would cost more than its update."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparse_dispatch.lowering.ir.updates import Scalar, Terms, Update
+from sparse_dispatch.lowering.kernels.memory import as_rows
+
+
+class PaddedTerms(Terms):
+    """Some of the ids may be SKIPPED."""
+
+
+class Span(NamedTuple):
+    """It starts with the addresses of Terms, or 0. They lie in `whole`, whose lists are contiguous."""
+
+    ids: int
+    sources: int
+    weights: int
+    x: int
+    x_stride: int
+    x_rows: int
+    nnz: int
+    width: int
+    whole: Terms
+
+    @staticmethod
+    def of(terms: Terms) -> "Span":
+        ids, sources, weights = (t if t is None else t.contiguous() for t in terms[:3])
+        x = terms.x.contiguous() if terms.x.size(1) == 1 else as_rows(terms.x)
+        whole = type(terms)(ids, sources, weights, x)
+        addresses = [0 if t is None else t.data_ptr() for t in whole]
+        return Span(*addresses, x.stride(0), x.size(0), terms.nnz, x.size(1), whole)  # type: ignore[arg-type, call-arg]
+
+    def terms(self) -> Terms:
+        def view(whole: Tensor, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+            skipped = (address - whole.data_ptr()) // whole.itemsize
+            return whole.as_strided(shape, strides, whole.storage_offset() + skipped)
+
+        ids, sources, weights, x = self.whole
+        assert ids is not None
+        return type(self.whole)(
+            view(ids, self.ids, (self.nnz,), (1,)),
+            view(sources, self.sources, (self.nnz,), (1,))
+            if self.has_sources and sources is not None
+            else None,
+            None if weights is None else view(weights, self.weights, (self.nnz,), (1,)),
+            view(x, self.x, (self.x_rows, self.width), (self.x_stride, 1)),
+        )
+
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.sources) or self.x_rows != self.nnz  # an empty list has no address
+
+
+class SpanUpdates(NamedTuple):
+    """Updates of rows, in contiguous tables of one device that are alike in all but their sizes."""
+
+    spans: Sequence[Sequence[Span]]  # of each update. Only a GPU takes several, which must have one `whole`
+    tables: Sequence[Tensor]  # those of one update after another
+    scalars: Sequence[Sequence[Scalar]]
+    skip: Tensor | None = None
+    seeds: Sequence[int] | None = None
+
+    @property
+    def stride(self) -> int:
+        """The number of tables in an update."""
+        return len(self.tables) // len(self.spans)
+
+    def update(self, number: int) -> Update:
+        """If it has one span."""
+        (span,), stride, seed = self.spans[number], self.stride, self.seeds[number] if self.seeds else None
+        tables = self.tables[number * stride : (number + 1) * stride]
+        return Update(span.terms(), tables, self.scalars[number], seed, self.skip)

@@ -1,0 +1,187 @@
+"""Keeps the number of ids in a batch of bags from ever causing a recompile.
+
+Note [Ragged ids]
+Dynamo fixes each size that is 0 or 1, so a few rare features soon use up its recompiles. Only a size that it
+treats as data-dependent is never fixed, and it must be told so before it sees the input. So a frame that
+turns out to pool its inputs is traced again, with their lengths marked. The marks are dropped where the new
+graph would assume more than eager mode does, and altogether if the frame then fails or breaks elsewhere.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dynamo.exc import RestartAnalysis
+from torch._guards import CompileContext
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from sparse_dispatch._backend.batching import arguments_of, is_lookup
+from sparse_dispatch._backend.dynamo import graphs, sizes
+from sparse_dispatch._embeddings.functional import embedding_bag
+
+_STATE, _MARK = "sparse_dispatch_ragged", "_dynamo_unbacked_indices"
+
+Length = tuple[str, int]  # the name of an input's source, and a dimension
+
+
+class _Again(RestartAnalysis):
+    pass
+
+
+@dataclass
+class _Frame:
+    families: list[set[Length]] | None = None  # the lengths that each lookup needs to be equal, once known
+    ending: Any = None  # how the first trace ended
+    has_compiled: bool = False
+    marked: dict[str, set[int]] = field(default_factory=dict)
+
+    def mark(self, families: list[set[Length]]) -> None:
+        self.families, self.marked = families, {}
+        for name, dim in (length for family in families for length in family):
+            self.marked.setdefault(name, set()).add(dim)
+
+
+_current: ContextVar[_Frame | None] = ContextVar("ragged_ids", default=None)
+
+
+def trace_frame(original: Callable[..., Any], signature: inspect.Signature, *args: Any, **kwargs: Any) -> Any:
+    log = signature.bind(*args, **kwargs).arguments["speculation_log"]  # which lasts for all traces of one frame
+    frame = vars(log).setdefault(_STATE, _Frame())
+    token, failure = _current.set(frame), None
+    try:
+        result = original(*args, **kwargs)
+        if frame.has_compiled or not frame.marked:
+            return result
+    except _Again:
+        log.clear()
+        raise
+    except Exception as error:
+        if isinstance(error, RestartAnalysis) or not frame.marked:
+            raise
+        failure = error
+    finally:
+        _current.reset(token)
+    frame.mark([])
+    log.clear()
+    restart = _Again(restart_reason="the code depends on the number of ids")
+    vars(restart)["_torch_dynamo_tracer_output"] = getattr(failure, "_torch_dynamo_tracer_output", None)
+    raise restart from None
+
+
+@contextlib.contextmanager
+def marking(source: Any, value: Any) -> Iterator[None]:
+    """While Dynamo takes in this input. The user's tensor is left as it was."""
+    frame = _current.get()
+    dims = frame.marked.get(source.name) if frame and frame.marked and type(value) is Tensor else None
+    if not dims or _MARK in vars(value):
+        yield
+        return
+    setattr(value, _MARK, dims)
+    try:
+        yield
+    finally:
+        delattr(value, _MARK)
+
+
+def _source_name(placeholder: Node) -> str | None:
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return None if source is None else str(source.name)
+
+
+def _is_indexed_by_numbers(node: Node) -> bool:
+    index = node.args[1] if graphs.name_of(node) == "getitem" else None
+    return all(isinstance(i, int) for i in (index if isinstance(index, tuple) else (index,)))
+
+
+def _lengths(node: Node, outer: dict[Node, Node]) -> set[Length]:
+    """Those of the inputs that the last size of this node seems to be."""
+    found, seen, stack = set[Length](), set[Node](), [node]
+    while stack:
+        if (node := stack.pop()) in seen:
+            continue
+        seen.add(node)
+        example = graphs.example_of(node)
+        if node in outer:  # an input of a checkpointed region
+            stack.append(outer[node])
+        elif node.op == "placeholder" and (name := _source_name(node)):
+            found.add((name, example.dim() - 1))
+        elif _is_indexed_by_numbers(node) or graphs.name_of(node) == "unbind":
+            stack += [x for x in node.all_input_nodes[:1] if _keeps_last_size(node, x)]
+        elif isinstance(example, Tensor):
+            stack += [x for x in node.all_input_nodes if graphs.is_dense(x) and _are_alike(graphs.example_of(x), example)]
+    return found
+
+
+def _keeps_last_size(node: Node, source: Node) -> bool:
+    if graphs.name_of(node) == "unbind":
+        return (node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)) == 0
+    return graphs.is_dense(source) or graphs.name_of(source) == "unbind"
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.dim() == b.dim() and all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
+
+
+def _families(graph: GraphModule) -> list[set[Length]]:
+    nodes = list(graphs.all_nodes(graph))
+    outer = {inner: x for node in nodes for x in node.all_input_nodes for inner in graphs.region_inputs(node, x)}
+    bags, rows, has_few = [], [], False
+    for node in filter(is_lookup, nodes):
+        given = arguments_of(node)
+        ids, weights = given.get("input", given.get("indices")), given.get("per_sample_weights")
+        if (example := graphs.example_of(ids)).is_nested:
+            continue
+        if node.target is embedding_bag:
+            lengths = _lengths(ids, outer)
+            bags.append(lengths | _lengths(weights, outer) if weights and lengths else lengths)
+        elif example.dim() == 1:
+            rows.append(_lengths(ids, outer))
+            has_few |= statically_known_true(example.size(0) < 2)
+    # The ids of an `nn.Embedding` are mostly one for each sample, until a recompile shows that they are not.
+    is_recompile = bool(getattr(CompileContext.current_compile_id(), "frame_compile_id", 0))
+    return list(filter(None, bags + (rows if has_few and is_recompile else [])))
+
+
+def _misused(graph: GraphModule, shape_env: Any, families: list[set[Length]]) -> set[Length]:
+    """The lengths of which the graph assumes that they do not broadcast, or cannot be squeezed away."""
+    inputs = {_source_name(node): graphs.example_of(node) for node in graph.graph.find_nodes(op="placeholder")}
+    lengths: dict[sympy.Symbol, Length] = {}
+    for name, dim in (length for family in families for length in family if length[0] in inputs):
+        if isinstance(size := inputs[name].size(dim), torch.SymInt):
+            lengths[size.node._expr] = name, dim
+    misused = set[Length]()
+    assertions = [x.expr for found in shape_env.deferred_runtime_asserts.values() for x in found]
+    for equation in (equation for x in assertions for equation in x.atoms(sympy.Eq)):
+        sides = {lengths.get(side) for side in equation.args}
+        if not any(sides <= family for family in families):
+            misused |= {lengths[symbol] for symbol in equation.free_symbols if symbol in lengths}
+    if any(sizes.may_squeeze(node, set(lengths)) for node in graphs.all_nodes(graph)):
+        misused |= set(lengths.values())
+    return misused
+
+
+def before_compiling(output: Any, graph: GraphModule) -> None:
+    """Raises to have the frame traced again; see Note [Ragged ids]."""
+    if (frame := _current.get()) is None:
+        return
+    reason = output.compile_subgraph_reason
+    ending = reason.graph_break and [(x.filename, x.lineno) for x in reason.user_stack]
+    if frame.families is None:
+        frame.ending, may_vary = ending, torch._dynamo.config.automatic_dynamic_shapes
+        frame.mark(_families(graph) if may_vary or not torch._dynamo.config.assume_static_by_default else [])
+        if frame.marked:
+            raise _Again(restart_reason="the number of ids may vary")
+    elif frame.marked and ending != frame.ending:
+        frame.mark([])
+        raise _Again(restart_reason="the code depends on the number of ids")
+    elif frame.marked and (misused := _misused(graph, output.shape_env, frame.families)):
+        frame.mark([family for family in frame.families if family.isdisjoint(misused)])
+        raise _Again(restart_reason="the number of ids is tied to another size")
+    frame.has_compiled = True
