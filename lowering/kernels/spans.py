@@ -8,6 +8,8 @@ from torch import Tensor
 from sparse_dispatch.lowering.ir.updates import Scalar, Terms, Update
 from sparse_dispatch.lowering.kernels.memory import as_rows
 
+WIDEST = 1024  # of the rows that a GPU updates together, as a tile holds them whole
+
 
 class PaddedTerms(Terms):
     """Some of the ids may be SKIPPED."""
@@ -58,7 +60,7 @@ class Span(NamedTuple):
 class SpanUpdates(NamedTuple):
     """Updates of rows, in contiguous tables of one device that are alike in all but their sizes."""
 
-    spans: Sequence[Sequence[Span]]  # of each update. Only a GPU takes several, which must have one `whole`
+    spans: Sequence[Sequence[Span]]  # of each update. Only a GPU takes several: of one `whole`, up to WIDEST
     tables: Sequence[Tensor]  # those of one update after another
     scalars: Sequence[Sequence[Scalar]]
     skip: Tensor | None = None

@@ -47,7 +47,7 @@ class Batch:
         return tables, counts if optimizer._counts_steps else []
 
     def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
-        """What updates the tables, given the scalars and whether to skip. None if the gradients do not suit."""
+        """The update, which takes the scalars and whether to skip. None if the gradients do not suit."""
         raise NotImplementedError
 
     def step(self, optimizer: Any, scaling: Scaling) -> Callable[[], None] | None:

@@ -15,7 +15,7 @@ from sparse_dispatch._core.table_gradient import Pending, concatenated, pending_
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import FLOATS
 from sparse_dispatch.lowering.ir.updates import Terms
-from sparse_dispatch.lowering.kernels.spans import Span
+from sparse_dispatch.lowering.kernels.spans import WIDEST, Span
 from sparse_dispatch.lowering.torch_internals import has_plain_storage
 from sparse_dispatch.optim import _sparse_parameters
 
@@ -113,7 +113,9 @@ def spans_of(grad: Tensor, is_on_gpu: bool) -> Sequence[Span] | None:
     contents = grad._contents
     if type(pending := contents.pending) is Pending:
         spans = pending.spans
-        if len(spans) == 1 or (is_on_gpu and all(span.whole is spans[0].whole for span in spans)):
+        if len(spans) == 1 or (
+            is_on_gpu and pending.width <= WIDEST and all(span.whole is spans[0].whole for span in spans)
+        ):
             return spans
         return [Span.of(concatenated(pending.parts, padded=True))]
     pattern, values = contents.pattern, contents.values

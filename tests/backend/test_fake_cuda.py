@@ -79,7 +79,7 @@ def run_on_fake_cuda(graph):
 
 @pytest.mark.parametrize(
     ("kind", "draw", "left_out"),
-    [(GCN, gcn_inputs, []), (GAT, gat_inputs, []), (Tables, table_inputs, ["deposit_gradient"] * 2)],
+    [(GCN, gcn_inputs, []), (GAT, gat_inputs, []), (Tables, table_inputs, ["deposit_gradients"])],
 )
 def test_all_but_the_tokens_stays_on_the_device(fresh_compiler, monkeypatch, kind, draw, left_out):
     forward, backward = lowered_graphs(monkeypatch, kind(), draw("cpu"))

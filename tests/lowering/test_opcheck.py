@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import sparse_dispatch._backend
 import sparse_dispatch.distributed  # noqa: F401  (either may define operators)
+from sparse_dispatch.lowering.kernels.features import Feature, Output, Plan
 from sparse_dispatch.lowering.primitives.edge_program import arguments_of
 
 F32 = torch.float32
@@ -24,11 +25,12 @@ WEIGHTS, BY_ROW, BY_COL = values(5), values(3, 2), values(4, 2)
 SOURCES = ROW.clone()  # which must be int64
 SCATTER = (values(4, 2), [COL], SOURCES, WEIGHTS, BY_ROW, 0.5)
 PROGRAM = "t0 = mul(x0[i], x1[j]); return sum(t0)"
+BAGS = Feature(0, 1, 2, 3, "sum", 1, True, False)
+LOOKUPS = str(Plan((BAGS, BAGS._replace(weights=None, mode="max")), (Output(1, (0, 1)),)))
 AXES = [(OFFSETS, "offsets", 3), (COL, "ids", 4)]
 
 CASES = {
     "add_compressed": ([OFFSETS, SORTED] * 2, WEIGHTS, WEIGHTS + 1, 0.5, 4, torch.int64, True),
-    "bag_offsets": (OFFSETS[:-1], 5),
     "block_linear": (*CSR, values(5, 4, 3), values(2, 12), values(12), 12, False, F32),
     "check_indices": ([OFFSETS, COL], [3, 4], 0, False),
     "checked_ids": (COL, 4, "embedding"),
@@ -36,7 +38,10 @@ CASES = {
     "claimed_offsets": (ROW.sort().values, 3),
     "coalesce": ([ROW, COL], [3, 4], WEIGHTS, torch.int32, False, True),
     "compress_ids": (ROW, 3),
-    "deposit_gradient": (torch.tensor(-1.0, dtype=torch.float64), 0, COL, ROW, WEIGHTS, BY_ROW, None),
+    "deposit_gradients": (
+        *(torch.tensor(-1.0, dtype=torch.float64), 0, LOOKUPS, [0, -1], [0, 0, 0, 3, 2, 5, 0, 0, 2, 3, 2, 5]),
+        *([values(3, 4)], [torch.stack([COL, ROW]).repeat(1, 2), values(10), ROW[:3, None].repeat(1, 2)]),
+    ),
     "edge_program": arguments_of(PROGRAM, AXES, 5, 1, [BY_ROW, BY_COL], F32, [F32]),
     "edge_tiles": (
         "t0 = product(x0[j], x1[0]); return sum_i(t0), each(t0), outer(t0, x0[j])",
@@ -54,6 +59,7 @@ CASES = {
     "join_batches": (torch.stack([OFFSETS, OFFSETS]), 5),
     "list_ids": (OFFSETS, "offsets", 3, 5, torch.int32, torch.tensor([4, 0, 1, 3, 2])),
     "locate": ([ROW, COL], [torch.tensor([0, 2]), torch.tensor([1, 2])], [3, 4]),
+    "look_up": ([BY_COL, COL, OFFSETS, WEIGHTS], LOOKUPS, True),
     "match": ([ROW], [COL], [4]),
     "occurrences": (COL,),
     "prepare": (COL, "ids", 4, 5, "column", torch.int32, False),

@@ -284,7 +284,7 @@ def test_compiled_models(rank, size):
         )
 
     lookups_done = []
-    with mock.patch.object(token, "without_skipped", wraps=token.without_skipped) as after_lookup:
+    with mock.patch.object(token, "own_terms_of_batch", wraps=token.own_terms_of_batch) as after_lookup:
         model.late.weight.register_hook(lambda _: lookups_done.append(after_lookup.call_count))
         parallel(batches(1)[0]).backward()
     assert (lookups_done, after_lookup.call_count) == ([1], 2)

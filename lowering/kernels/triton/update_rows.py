@@ -9,8 +9,9 @@ import torch
 import triton
 from torch import Tensor
 
-from sparse_dispatch.lowering.dtypes import index_dtype
 from sparse_dispatch.lowering.ir.program import Program
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype
+from sparse_dispatch.lowering.kernels.spans import WIDEST, Span, SpanUpdates
 from sparse_dispatch.lowering.ir.updates import Rule, Update, needs_whole_rows, program_of
 from sparse_dispatch.lowering.kernels.axis import Axis, Grouping
 from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
@@ -29,6 +30,7 @@ from sparse_dispatch.lowering.kernels.triton.update_dense import (
     prepare_update,
     round_stochastically,
 )
+from sparse_dispatch.lowering.kernels.triton.update_tables import update_tables
 
 # A rule that takes means over a row has all of it in one tile. Wider ones would spill, so they are cut.
 _WIDEST_TILE, _CUT = 2048, 512
@@ -141,10 +143,33 @@ def _runs(ids: Tensor, rows: int) -> tuple[Axis, tuple[Tensor, ...]]:
     return groups, (offsets, ordered)
 
 
+def _suits_a_batch(update: Update) -> bool:
+    are_doubles = all(x.dtype == torch.float64 for x in update.scalars if isinstance(x, Tensor))
+    are_contiguous = all(t.is_contiguous() for t in update.tables)
+    return (
+        update.terms.ids is not None and update.terms.x.size(1) <= WIDEST and are_doubles and are_contiguous
+    )
+
+
+def update_spans(rule: Rule, updates: SpanUpdates) -> None:
+    chosen = [i for i, spans in enumerate(updates.spans) if spans[0].width <= WIDEST]
+    update_tables(rule, updates, chosen)
+    for i, (span, *_) in enumerate(updates.spans):
+        if span.width > WIDEST and span.nnz:
+            update_rows(
+                rule, [updates.update(i)], accumulation_dtype(span.whole.x.dtype, updates.tables[0].dtype)
+            )
+
+
 def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None:
     if all(u.terms.ids is None and all(t.is_contiguous() for t in (u.terms.x, *u.tables)) for u in updates):
         tensors = [t for update in updates for t in (update.terms.x, *update.tables)]
         return prepare_update(rule, updates, acc)(tensors, [u.scalars for u in updates], updates[0].skip)
+    if len(updates) > 1 and all(map(_suits_a_batch, updates)):
+        spans, tables = [[Span.of(u.terms)] for u in updates], [t for u in updates for t in u.tables]
+        seeds = [u.seed for u in updates if u.seed is not None]
+        batch = SpanUpdates(spans, tables, [u.scalars for u in updates], updates[0].skip, seeds)
+        return update_tables(rule, batch, range(len(updates)))
     for (terms, tables, scalars, seed, skip), (ids, col) in zip(
         updates, list(map(_checked, updates)), strict=True
     ):

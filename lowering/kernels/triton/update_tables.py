@@ -28,7 +28,6 @@ from sparse_dispatch.lowering.kernels.triton.records import on_device, pointer, 
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS
 from sparse_dispatch.lowering.kernels.triton.update_dense import round_stochastically
 
-WIDEST = 1024  # a tile holds whole rows
 _NARROWEST, _TILE_ELEMENTS, _PIECE = 16, 512, 32
 _SKIPPED = tl.constexpr(SKIPPED)
 _FIRST_TABLE = 6  # in a table's record, after its first key, rows, width, first and last term, and seed
@@ -44,7 +43,7 @@ def list_terms_kernel(
     WEIGHT: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
-    """A record is a Span up to its `nnz`, with the stride in bytes; then its first term, first key and rows."""
+    """A record is a Span up to `nnz`, its stride in bytes; then its first term, first key and rows."""
     number = record_holding(records, count, tl.program_id(0))
     span = records + count + number * 10
     k = (tl.program_id(0) - tl.load(records + number)) * POSITIONS + tl.arange(0, POSITIONS)
@@ -87,7 +86,7 @@ def update_tables_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """From `first` on, the records have each table's first program, that for its pieces, and `size` words each.
+    """At `first` are each table's first program, then that for its pieces, then `size` words for each.
 
     With no UPDATE, it sums the pieces.
     """
@@ -138,7 +137,7 @@ def update_tables_kernel(
 def _update(
     rule: Rule, tables: tuple[tuple[torch.dtype, bool], ...], loaded: tuple[bool, ...], stochastic: bool
 ) -> Any:
-    """For tables of these dtypes, which may vary in a row. A scalar that is `loaded` is given by its address."""
+    """For tables of these dtypes, which may vary in a row. A `loaded` scalar is given by its address."""
     program, body, stores = program_of(rule, len(tables), len(loaded)), list[str](), list[str]()
     for i, is_loaded in enumerate(loaded):
         word = f"tl.load(record + {_FIRST_TABLE + len(tables) + i})"
