@@ -142,6 +142,16 @@ def is_readable(tensor: Tensor) -> bool:
     return not (is_traced(tensor) or is_transformed(tensor) or tensor.is_meta)
 
 
+def without_wrappers(tensor: Tensor) -> Tensor:
+    """What the transforms hold of it. Under vmap that is all samples."""
+    return without_wrappers(torch._C._functorch.get_unwrapped(tensor)) if is_transformed(tensor) else tensor
+
+
+def vmap_is_active() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(x.key() == torch._C._functorch.TransformType.Vmap for x in stack)
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
     """For work on tensors that no `torch.func` transform has wrapped."""
     return (

@@ -122,7 +122,7 @@ def test_compiled_tables(gpu, fresh_compiler):
     assert fresh_compiler["stats"]["unique_graphs"] == 1
     assert_expected_inline(
         launched,
-        """copy_indices*4 schedule copy_indices*3 expand_offsets copy_indices*3 schedule*2""",
+        """look_up list_terms update_tables""",
     )
 
 

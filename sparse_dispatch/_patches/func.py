@@ -5,6 +5,7 @@ in and out as its values, and is put together again on the other side.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.sampling import sample
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._embeddings import per_sample
 from sparse_dispatch._patches.manifest import GRAD, VJP, VMAP
 from sparse_dispatch._patches.patching import Function, patch, wrapping
 from sparse_dispatch._rules.shared.broadcast import broadcast
@@ -24,8 +26,11 @@ from sparse_dispatch.lowering.torch_internals import (
     flatten,
     leaves,
     out_of_ended_transform,
+    outside_transforms,
     spread_over,
     unflatten,
+    vmap_is_active,
+    without_wrappers,
 )
 
 Patterns = list[Pattern | None]
@@ -85,7 +90,16 @@ def _grad(stock: Function, func: Function, argnums: Any, has_aux: bool, args: An
     bound = {key: x for key, x in kwargs.items() if _holds_sparse(x)}  # keywords get no gradient
     crossing = _Crossing(functools.partial(func, **bound) if bound else func, args)
     others = {key: x for key, x in kwargs.items() if key not in bound}
-    grads, value = stock(crossing.func, argnums, has_aux, crossing.args, others)
+
+    def grad(func: Function) -> Any:
+        return stock(func, argnums, has_aux, crossing.args, others)
+
+    is_per_sample = vmap_is_active()
+    grads, value = (
+        per_sample.differentiate(grad, crossing.func, argnums, crossing.args)
+        if is_per_sample
+        else grad(crossing.func)
+    )
     return crossing.gradients(grads, argnums), _together(value, crossing.outputs)
 
 
@@ -116,6 +130,18 @@ def _batch_of(pattern: Pattern, values: Tensor) -> Tensor:
     return from_values(batched, values.flatten(0, 1))
 
 
+class _ChunksDiffer(Exception):
+    """In their patterns, as the per-sample gradients of a table do. Stock vmap would join just the values."""
+
+
+def _are_equal(a: Pattern | None, b: Pattern | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    with outside_transforms():
+        pairs = zip(a.index_parts, b.index_parts, strict=True)
+        return all(torch.equal(*map(without_wrappers, pair)) for pair in pairs)
+
+
 def _vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, /, *rest: Any, **kwargs: Any) -> Any:
     options, args = rest[:2], rest[2:]
     flat, spec = flatten(args)
@@ -141,12 +167,26 @@ def _vmap(stock: Function, func: Function, in_dims: Any, out_dims: Any, /, *rest
 
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
+        earlier = list(patterns)
         result, patterns[:] = _apart(func(*args, **kwargs))
+        if earlier and not all(map(_are_equal, earlier, patterns)):
+            raise _ChunksDiffer
         if any(patterns) and any(dim != 0 for dim in leaves(out_dims)):
             raise NotImplementedError("vmap: a sparse result needs out_dims=0")
         return result
 
-    return _each(_batch_of, stock(call, in_dims, out_dims, *options, *args, **kwargs), patterns)
+    try:
+        return _each(_batch_of, stock(call, in_dims, out_dims, *options, *args, **kwargs), patterns)
+    except _ChunksDiffer:
+        pairs = list(zip(flat, spread_over(in_dims, spec) or (), strict=True))
+    chunks = [itertools.repeat(x) if dim is None else x.split(options[1], dim) for x, dim in pairs]
+    results = [
+        flatten(_vmap(stock, func, in_dims, out_dims, options[0], None, *unflatten(chunk, spec), **kwargs))
+        for chunk in zip(*chunks, strict=False)
+    ]
+    return unflatten(
+        list(map(torch.cat, zip(*(result for result, _ in results), strict=True))), results[0][1]
+    )
 
 
 def _out_dims(out_dims: Any, spec: Any) -> list[Any]:

@@ -1,13 +1,14 @@
 """Sends eager lookups with `sparse=True` to ours, if the table is a parameter of a wrapped module."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._embeddings import functional
+from sparse_dispatch._embeddings import functional, per_sample
 from sparse_dispatch._embeddings.gradients import gradient_of_rows
 from sparse_dispatch._embeddings.table import is_wrapped
 from sparse_dispatch._patches.manifest import LOOKUPS
@@ -28,6 +29,10 @@ def _is_ours(table: Any, *others: Any) -> bool:
 def _look_up(ours: Function, stock: Function, /, *args: Any, **kwargs: Any) -> Any:
     table, sparse = functional.table_and_flag(ours, args, kwargs)
     if sparse and isinstance(ids := args[0] if args else kwargs.get("input"), Tensor):
+        if per_sample.is_active() and internals.is_transformed(table) and table.requires_grad:
+            given = inspect.signature(stock).bind(*args, **kwargs)
+            given.apply_defaults()
+            return per_sample.look_up(stock, **given.arguments)
         takes_nested = ids.is_nested and ours is functional.embedding_bag
         if _is_ours(table, *(() if takes_nested else (*args, *kwargs.values()))):
             return ours(*args, **kwargs)

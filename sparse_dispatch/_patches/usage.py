@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.table import is_wrapped

@@ -124,43 +124,36 @@ def test_embeddings(example):
     assert_expected_inline(
         shown(report),
         """\
-kernel            source           fused                   FLOPs     read  written     sent    bound
+kernel             source           fused                  FLOPs     read  written     sent    bound
 -- forward -----------------------------------------------------------------------------------------
-checked_ids       dlrm.py                                      0  8.19 kB  8.19 kB      0 B   memory
-inductor          dlrm.py          iota, mul                   0      0 B   8.2 kB      0 B   memory
-segment_reduce    dlrm.py                                 16.4 k  81.9 kB  65.5 kB      0 B   memory
-checked_ids       dlrm.py                                      0  8.19 kB  8.19 kB      0 B   memory
-segment_reduce    dlrm.py                                 16.4 k  81.9 kB  65.5 kB      0 B   memory
-inductor          dlrm.py          cat                         0   131 kB   131 kB      0 B   memory
-bmm               dlrm.py                                  131 k   262 kB  16.4 kB      0 B   memory
-inductor          dlrm.py          index, cat                  0   135 kB   135 kB      0 B   memory
-addmm             dlrm.py                                 4.33 M   144 kB   262 kB      0 B  compute
-inductor          dlrm.py          neg, exp, add, div      262 k   262 kB   262 kB      0 B   memory
-addmm             dlrm.py                                  131 k   262 kB   4.1 kB      0 B   memory
-expand_offsets    dlrm.py                                      0   8.2 kB  8.19 kB      0 B   memory
+look_up            dlrm.py                                32.8 k   147 kB   164 kB      0 B   memory
+bmm                dlrm.py                                 131 k   262 kB  16.4 kB      0 B   memory
+inductor           dlrm.py          index, cat                 0   135 kB   135 kB      0 B   memory
+addmm              dlrm.py                                4.33 M   144 kB   262 kB      0 B  compute
+inductor           dlrm.py          neg, exp, add, div     262 k   262 kB   262 kB      0 B   memory
+addmm              dlrm.py                                 131 k   262 kB   4.1 kB      0 B   memory
 -- backward ----------------------------------------------------------------------------------------
-mm                dlrm.py                                  131 k  4.35 kB   262 kB      0 B   memory
-mm                dlrm.py                                  131 k   266 kB    256 B      0 B   memory
-inductor          dlrm.py          sum, sigmoid, mul,      394 k   528 kB   262 kB      0 B   memory
-                                   sub, add
-mm                dlrm.py                                 4.33 M   271 kB   135 kB      0 B  compute
-mm                dlrm.py                                 4.33 M   397 kB  8.45 kB      0 B  compute
-inductor          dlrm.py          sum, full, index_put   66.6 k   266 kB  4.35 kB      0 B   memory
-bmm               dlrm.py                                  131 k   147 kB   131 kB      0 B   memory
-bmm               dlrm.py                                  131 k   147 kB   131 kB      0 B   memory
-inductor          dlrm.py          add                    65.5 k   393 kB   131 kB      0 B   memory
-deposit_gradient  dlrm.py                                      0  81.9 kB  81.9 kB      0 B   memory
-deposit_gradient  dlrm.py                                      0  81.9 kB  81.9 kB      0 B   memory
+mm                 dlrm.py                                 131 k  4.35 kB   262 kB      0 B   memory
+mm                 dlrm.py                                 131 k   266 kB    256 B      0 B   memory
+inductor           dlrm.py          sum, sigmoid, mul,     394 k   528 kB   262 kB      0 B   memory
+                                    sub, add
+mm                 dlrm.py                                4.33 M   271 kB   135 kB      0 B  compute
+mm                 dlrm.py                                4.33 M   397 kB  8.45 kB      0 B  compute
+inductor           dlrm.py          sum, full, index_put  66.6 k   266 kB  4.35 kB      0 B   memory
+bmm                dlrm.py                                 131 k   147 kB   131 kB      0 B   memory
+bmm                dlrm.py                                 131 k   147 kB   131 kB      0 B   memory
+inductor           dlrm.py          add                   65.5 k   393 kB   131 kB      0 B   memory
+deposit_gradients  dlrm.py                                     0   164 kB   164 kB      0 B   memory
 -- all-reduce --------------------------------------------------------------------------------------
-dense             tables.0.weight                         54.4 k   256 kB  38.4 kB  68.2 kB  network
-all_gather        tables.1.weight                         3.95 k   461 kB   445 kB   428 kB  network
-dense             4 parameters                            2.24 k  8.96 kB  8.96 kB  15.7 kB  network
+dense              tables.0.weight                        54.4 k   256 kB  38.4 kB  68.2 kB  network
+all_gather         tables.1.weight                        3.95 k   461 kB   445 kB   428 kB  network
+dense              4 parameters                           2.24 k  8.96 kB  8.96 kB  15.7 kB  network
 -- update ------------------------------------------------------------------------------------------
-Adagrad           tables.0.weight                         67.2 k   120 kB  76.8 kB      0 B   memory
-Adagrad           tables.1.weight                          779 k  1.39 MB   890 kB      0 B   memory
-Adagrad           4 parameters                            15.7 k  26.9 kB  17.9 kB      0 B   memory
+Adagrad            tables.0.weight                        67.2 k   120 kB  76.8 kB      0 B   memory
+Adagrad            tables.1.weight                         779 k  1.39 MB   890 kB      0 B   memory
+Adagrad            4 parameters                           15.7 k  26.9 kB  17.9 kB      0 B   memory
 ----------------------------------------------------------------------------------------------------
-total                                                     15.5 M  6.23 MB  3.68 MB   512 kB
+total                                                     15.5 M  6.06 MB  3.55 MB   512 kB
 
 Parameters: 5.81 MB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
 Choices:

@@ -12,7 +12,7 @@ from sparse_dispatch.lowering.dtypes import accumulation_dtype, name_of
 from sparse_dispatch.lowering.ir.updates import SKIPPED
 from sparse_dispatch.lowering.kernels.features import FIELDS, MODES, ROWS, Place, Plan, Results, fields_of
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, ASSERTING, launch, require
-from sparse_dispatch.lowering.kernels.triton.records import on_device, pointer, record_holding
+from sparse_dispatch.lowering.kernels.triton.records import on_device, pointer, record_holding, spread
 
 _TILE_ELEMENTS, _MOST_COLUMNS, _MOST_BAGS = 512, 128, 64
 _SKIPPED, _FIELDS = tl.constexpr(SKIPPED), tl.constexpr(FIELDS)
@@ -21,6 +21,7 @@ _ROWS, _MEAN, _MAX = (tl.constexpr(MODES[mode]) for mode in (ROWS, "mean", "max"
 
 @triton.jit
 def _index_at(address: tl.tensor, at: tl.tensor, size: tl.tensor, live: tl.tensor) -> tl.tensor:
+    size = spread(size, at)
     wide = tl.load(pointer(address, tl.int64) + at, live & (size == 8), other=0)
     return wide + tl.load(pointer(address, tl.int32) + at, live & (size == 4), other=0).to(tl.int64)
 
@@ -81,10 +82,10 @@ def look_up_kernel(
         while done < longest:
             k, live = begin + done, (done < length) & (bag < bags)
             ids, in_range = _id_at(feature, bag, k, live)
-            live &= in_range & ((ids != padding) | (mode == _ROWS))
+            live &= in_range & ((ids != padding) | (spread(mode, bag) == _ROWS))
             x = tl.load(table + ids * table_stride + column, live & (column < width), other=0).to(ACC)
             summed = acc + x * tl.load(
-                pointer(weights, ACC) + k * weight_stride, live & (weights != 0), other=1
+                pointer(weights, ACC) + k * weight_stride, live & (spread(weights, bag) != 0), other=1
             )
             if HAS_MAX:
                 wins = live & ((winner < 0) | (x > acc) | ((x != x) & (acc == acc)))
@@ -100,7 +101,9 @@ def look_up_kernel(
         tl.store(out + bag * out_stride + column, acc.to(DTYPE), mask)
         if HAS_MAX:
             winners = tl.load(feature + 22)
-            tl.store(pointer(winners, tl.int64) + bag * width + column, winner, mask & (winners != 0))
+            tl.store(
+                pointer(winners, tl.int64) + bag * width + column, winner, mask & (spread(winners, bag) != 0)
+            )
         start += COLUMNS
 
     share, done = tl.where(mode == _MEAN, 1 / tl.maximum(size, 1).to(ACC), 1), tl.full((), 0, tl.int64)
@@ -114,7 +117,9 @@ def look_up_kernel(
             tl.store(entries + first + at, tl.where(is_kept, found, _SKIPPED), there)
             tl.store(entries + total + first + at, tl.where(bag < bags, bag, 0) + step * 0, there)
         if scales is not None:
-            given = tl.load(pointer(weights, ACC) + at * weight_stride, there & (weights != 0), other=1)
+            given = tl.load(
+                pointer(weights, ACC) + at * weight_stride, there & (spread(weights, at) != 0), other=1
+            )
             tl.store(scales + first + at, given * share, there)
         done += COLUMNS
 

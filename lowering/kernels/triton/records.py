@@ -48,6 +48,12 @@ def pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def spread(word: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The interpreter fails on a mask to which a comparison of scalars was broadcast."""
+    return word + tl.zeros(like.shape, tl.int64)
+
+
+@triton.jit
 def record_holding(starts: tl.tensor, count: tl.tensor, value: tl.tensor) -> tl.tensor:
     """The last of `count` records that starts at or before this scalar."""
     found = tl.full((), 0, tl.int64)

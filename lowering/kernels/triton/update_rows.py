@@ -9,13 +9,13 @@ import torch
 import triton
 from torch import Tensor
 
-from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, index_dtype
-from sparse_dispatch.lowering.kernels.spans import WIDEST, Span, SpanUpdates
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.ir.updates import Rule, Update, needs_whole_rows, program_of
 from sparse_dispatch.lowering.kernels.axis import Axis, Grouping
 from sparse_dispatch.lowering.kernels.index_checks import asserted_ids
 from sparse_dispatch.lowering.kernels.indices import find_runs, sort_keys
+from sparse_dispatch.lowering.kernels.spans import WIDEST, Span, SpanUpdates
 from sparse_dispatch.lowering.kernels.triton.launch import cdiv
 from sparse_dispatch.lowering.kernels.triton.pointwise import (
     address_in,

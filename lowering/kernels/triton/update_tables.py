@@ -24,7 +24,7 @@ from sparse_dispatch.lowering.kernels.indices import sort_keys
 from sparse_dispatch.lowering.kernels.spans import SpanUpdates
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, ASSERTING, launch, require
 from sparse_dispatch.lowering.kernels.triton.pointwise import jit_from_source, steps_source
-from sparse_dispatch.lowering.kernels.triton.records import on_device, pointer, record_holding
+from sparse_dispatch.lowering.kernels.triton.records import on_device, pointer, record_holding, spread
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS
 from sparse_dispatch.lowering.kernels.triton.update_dense import round_stochastically
 
@@ -51,7 +51,7 @@ def list_terms_kernel(
         k < tl.load(span + 6),
         tl.load(span + 7) + k,
         tl.load(span + 9),
-        tl.load(span + 1) != 0,
+        spread(tl.load(span + 1), k) != 0,
     )
     ids = tl.load(pointer(tl.load(span), tl.int64) + k, live, other=0)
     sources = tl.where(
@@ -109,7 +109,7 @@ def update_tables_kernel(
     row = key.to(tl.int64) - tl.load(table)
     is_first &= row < tl.load(table + 1)
     if skip is not None:
-        is_first &= tl.load(skip) == 0
+        is_first &= spread(tl.load(skip), row) == 0
     k, live = start, is_first
     while tl.max(live.to(tl.int32)) > 0:
         is_term = live

@@ -74,8 +74,7 @@ def _edits(backend: object) -> Iterator[Edit]:
             and (isinstance(value, SparseTensor) or is_sparse(value))
         ):
             return inputs.input_variable(self, value)
-        with ragged.marking(self.source, value):
-            return original(self, value)
+        return ragged.input_variable(original, self, value)
 
     # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
     def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:

@@ -73,18 +73,22 @@ def _size(tx: Any, source: Any, size: int, dynamism: DimDynamic | None) -> Any:
     return variable.sym_num
 
 
+def any_count(builder: Any, count: int) -> Any:
+    """A graph input that is never specialised on, not even on 0 and 1."""
+    context = TracingContext.get()
+    before, context.force_unspec_int_unbacked_size_like = context.force_unspec_int_unbacked_size_like, True
+    try:
+        return builder.wrap_symint(count)
+    finally:
+        context.force_unspec_int_unbacked_size_like = before
+
+
 def _nnz(tx: Any, source: Any, value: Tensor, method: str) -> Any:
     """Never specialised on. Under dynamic=True not even on 0 and 1, so that code cannot branch on it."""
     nnz, source = getattr(value, method)(), CallFunctionNoArgsSource(AttrSource(source, method))
     if torch._dynamo.config.assume_static_by_default:
         return _size(tx, source, nnz, DimDynamic.DYNAMIC)
-    context = TracingContext.get()
-    before, context.force_unspec_int_unbacked_size_like = context.force_unspec_int_unbacked_size_like, True
-    try:
-        variable: Any = VariableBuilder(tx, source).wrap_symint(nnz)
-    finally:
-        context.force_unspec_int_unbacked_size_like = before
-    return variable.sym_num
+    return any_count(VariableBuilder(tx, source), nnz).sym_num
 
 
 def _add_guard(described: SparseInput, builder: Any, guard: Any) -> None:

@@ -7,9 +7,8 @@ turns out to pool its inputs is traced again, with their lengths marked. The mar
 graph would assume more than eager mode does, and altogether if the frame then fails or breaks elsewhere.
 """
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,17 +17,21 @@ import sympy
 import torch
 from torch import Tensor
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.source import GetItemSource, LocalSource
 from torch._guards import CompileContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dispatch._backend.batching import arguments_of, is_lookup
-from sparse_dispatch._backend.dynamo import graphs, sizes
+from sparse_dispatch._backend.dynamo import graphs, inputs, sizes
 from sparse_dispatch._embeddings.functional import embedding_bag
+from sparse_dispatch.lowering.torch_internals import version_of
 
-_STATE, _MARK = "sparse_dispatch_ragged", "_dynamo_unbacked_indices"
+_STATE = "sparse_dispatch_ragged"
 
 Length = tuple[str, int]  # the name of an input's source, and a dimension
+_COUNT = -1  # in place of a dimension, for an input that is an integer
+_CUTS = ("split", "split_with_sizes", "narrow", "getitem")
 
 
 class _Again(RestartAnalysis):
@@ -41,6 +44,7 @@ class _Frame:
     ending: Any = None  # how the first trace ended
     has_compiled: bool = False
     marked: dict[str, set[int]] = field(default_factory=dict)
+    stand_ins: list[Tensor] = field(default_factory=list)  # Dynamo holds them weakly
 
     def mark(self, families: list[set[Length]]) -> None:
         self.families, self.marked = families, {}
@@ -52,7 +56,9 @@ _current: ContextVar[_Frame | None] = ContextVar("ragged_ids", default=None)
 
 
 def trace_frame(original: Callable[..., Any], signature: inspect.Signature, *args: Any, **kwargs: Any) -> Any:
-    log = signature.bind(*args, **kwargs).arguments["speculation_log"]  # which lasts for all traces of one frame
+    log = signature.bind(*args, **kwargs).arguments[
+        "speculation_log"
+    ]  # which lasts for all traces of one frame
     frame = vars(log).setdefault(_STATE, _Frame())
     token, failure = _current.set(frame), None
     try:
@@ -75,19 +81,34 @@ def trace_frame(original: Callable[..., Any], signature: inspect.Signature, *arg
     raise restart from None
 
 
-@contextlib.contextmanager
-def marking(source: Any, value: Any) -> Iterator[None]:
-    """While Dynamo takes in this input. The user's tensor is left as it was."""
+def _list_holding(name: str) -> str:
+    """Counts are marked by their list, so that those which have not changed yet are marked too."""
+    return name.rpartition("[")[0] if name[-2:-1].isdigit() and name.endswith("]") else name
+
+
+def input_variable(wrap: Callable[[Any, Any], Any], builder: Any, value: Any) -> Any:
     frame = _current.get()
-    dims = frame.marked.get(source.name) if frame and frame.marked and type(value) is Tensor else None
-    if not dims or _MARK in vars(value):
-        yield
-        return
-    setattr(value, _MARK, dims)
-    try:
-        yield
-    finally:
-        delattr(value, _MARK)
+    if frame and frame.marked and type(value) is Tensor and builder.name in frame.marked:
+        return wrap(builder, _stand_in(frame, value, frame.marked[builder.name]))
+    if (
+        frame
+        and frame.marked
+        and type(value) is int
+        and value >= 0
+        and _COUNT in frame.marked.get(_list_holding(builder.name), ())
+    ):
+        return inputs.any_count(builder, value)
+    return wrap(builder, value)
+
+
+def _stand_in(frame: _Frame, value: Tensor, dims: set[int]) -> Tensor:
+    """It is no view, of which Dynamo would fix the offset and the base too."""
+    with torch.inference_mode(value.is_inference()):
+        stand_in = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        stand_in.requires_grad_(value.requires_grad)
+    torch._dynamo.decorators.mark_unbacked(stand_in, sorted(dims))
+    frame.stand_ins.append(stand_in)
+    return stand_in
 
 
 def _source_name(placeholder: Node) -> str | None:
@@ -100,6 +121,14 @@ def _is_indexed_by_numbers(node: Node) -> bool:
     return all(isinstance(i, int) for i in (index if isinstance(index, tuple) else (index,)))
 
 
+def _is_cut_by_counts(node: Node) -> bool:
+    """From a vector that holds the ids of many features."""
+    if graphs.name_of(node) not in _CUTS or len(node.all_input_nodes) < 2:
+        return False
+    whole, *counts = map(graphs.example_of, node.all_input_nodes)
+    return isinstance(whole, Tensor) and whole.dim() == 1 and all(isinstance(x, torch.SymInt) for x in counts)
+
+
 def _lengths(node: Node, outer: dict[Node, Node]) -> set[Length]:
     """Those of the inputs that the last size of this node seems to be."""
     found, seen, stack = set[Length](), set[Node](), [node]
@@ -110,28 +139,45 @@ def _lengths(node: Node, outer: dict[Node, Node]) -> set[Length]:
         example = graphs.example_of(node)
         if node in outer:  # an input of a checkpointed region
             stack.append(outer[node])
+        elif isinstance(example, torch.SymInt):
+            if node.op == "placeholder" and isinstance(
+                node.meta["grapharg"].source, LocalSource | GetItemSource
+            ):
+                found.add((_list_holding(node.meta["grapharg"].source.name), _COUNT))
+            stack += [x for x in node.all_input_nodes if isinstance(graphs.example_of(x), torch.SymInt)]
         elif node.op == "placeholder" and (name := _source_name(node)):
-            found.add((name, example.dim() - 1))
+            # A stand-in would hide which other inputs a write reaches.
+            found |= set() if version_of(example) or not example.dim() else {(name, example.dim() - 1)}
+        elif _is_cut_by_counts(node):
+            stack += node.all_input_nodes
         elif _is_indexed_by_numbers(node) or graphs.name_of(node) == "unbind":
             stack += [x for x in node.all_input_nodes[:1] if _keeps_last_size(node, x)]
         elif isinstance(example, Tensor):
-            stack += [x for x in node.all_input_nodes if graphs.is_dense(x) and _are_alike(graphs.example_of(x), example)]
+            stack += [
+                x
+                for x in node.all_input_nodes
+                if graphs.is_dense(x) and _are_alike(graphs.example_of(x), example)
+            ]
     return found
 
 
 def _keeps_last_size(node: Node, source: Node) -> bool:
     if graphs.name_of(node) == "unbind":
         return (node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)) == 0
-    return graphs.is_dense(source) or graphs.name_of(source) == "unbind"
+    return graphs.is_dense(source) or graphs.name_of(source) == "unbind" or _is_cut_by_counts(source)
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:
-    return a.dim() == b.dim() and all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
+    return a.dim() == b.dim() and all(
+        statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)
+    )
 
 
 def _families(graph: GraphModule) -> list[set[Length]]:
     nodes = list(graphs.all_nodes(graph))
-    outer = {inner: x for node in nodes for x in node.all_input_nodes for inner in graphs.region_inputs(node, x)}
+    outer = {
+        inner: x for node in nodes for x in node.all_input_nodes for inner in graphs.region_inputs(node, x)
+    }
     bags, rows, has_few = [], [], False
     for node in filter(is_lookup, nodes):
         given = arguments_of(node)
@@ -151,16 +197,23 @@ def _families(graph: GraphModule) -> list[set[Length]]:
 
 def _misused(graph: GraphModule, shape_env: Any, families: list[set[Length]]) -> set[Length]:
     """The lengths of which the graph assumes that they do not broadcast, or cannot be squeezed away."""
-    inputs = {_source_name(node): graphs.example_of(node) for node in graph.graph.find_nodes(op="placeholder")}
-    lengths: dict[sympy.Symbol, Length] = {}
-    for name, dim in (length for family in families for length in family if length[0] in inputs):
-        if isinstance(size := inputs[name].size(dim), torch.SymInt):
-            lengths[size.node._expr] = name, dim
+    wanted, lengths = set[Length]().union(*families), dict[sympy.Symbol, Length]()
+    for node in graph.graph.find_nodes(op="placeholder"):
+        name, example = _source_name(node) or "", graphs.example_of(node)
+        found = (
+            {(name, dim): n for dim, n in enumerate(example.shape)}
+            if graphs.is_dense(node)
+            else {(_list_holding(name), _COUNT): example}
+        )
+        lengths |= {
+            n.node._expr: key for key, n in found.items() if key in wanted and isinstance(n, torch.SymInt)
+        }
     misused = set[Length]()
     assertions = [x.expr for found in shape_env.deferred_runtime_asserts.values() for x in found]
     for equation in (equation for x in assertions for equation in x.atoms(sympy.Eq)):
         sides = {lengths.get(side) for side in equation.args}
-        if not any(sides <= family for family in families):
+        is_total = any(side.is_Add and len(side.free_symbols) > 1 for side in equation.args)  # of a split
+        if not (is_total or any(sides <= family for family in families)):
             misused |= {lengths[symbol] for symbol in equation.free_symbols if symbol in lengths}
     if any(sizes.may_squeeze(node, set(lengths)) for node in graphs.all_nodes(graph)):
         misused |= set(lengths.values())
