@@ -18,6 +18,7 @@ CASES = {
         "batched_and_hybrid": 2,
     },
     "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
+    "batching": {"what_is_batched": 6, "unlike_tables": 0},
     "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},
     "broadcasting": {
         "a_graph_never_makes_the_copies": 0,

@@ -64,7 +64,7 @@ def own_terms_of_batch(
 ) -> Deposit:
     """`rows` are those of the table in each slot. The other arguments are those of the operator `deposit`."""
     plan, kept = parse(text), results_of([*grads, *saved], text)
-    places = list(map(Place._make, zip(*[iter(sizes)] * len(Place._fields), strict=True)))
+    places = list(map(Place, *[iter(sizes)] * len(Place._fields)))
     firsts = list(itertools.accumulate([place.nnz for place in places], initial=0))
     deposit, plain, is_meta = Deposit(), [], saved[0].is_meta
     for number, (feature, place) in enumerate(zip(plan.features, places, strict=True)):
@@ -72,8 +72,8 @@ def own_terms_of_batch(
             continue
         if is_meta or feature.mode == "max" or feature.by_frequency or place.width < 2:
             terms = terms_of(feature, number, place, firsts[number], kept, place.within(grads), None)
-            lists = (t if t is None else t.clone() for t in terms[:3])
-            deposit.append((slots[number], own_terms(type(terms)(*lists, terms.x))))  # type: ignore[call-arg]
+            ids, sources, weights = (t if t is None else t.clone() for t in terms[:3])
+            deposit.append((slots[number], own_terms(type(terms)(ids, sources, weights, terms.x))))
         else:
             plain.append(number)
     if plain:

@@ -56,8 +56,9 @@ def own_terms(terms: Terms) -> Terms:
     """With a copy of x; see Note [Pending gradients]. Only a GPU keeps the terms that are skipped."""
     kind, x = type(terms), terms.x
     if kind is PaddedTerms and not runs_triton(x.device):
+        assert terms.ids is not None
         if not x.is_meta and not (kept := terms.ids != SKIPPED).all():
-            terms = selected(terms, kept)  # type: ignore[arg-type]
+            terms = selected(terms, kept)
         kind = Terms
     x = terms.x.clone(memory_format=torch.contiguous_format) if terms.x is x else terms.x
     return kind(*terms[:3], x)

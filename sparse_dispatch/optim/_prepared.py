@@ -128,7 +128,7 @@ class _TableBatch(Batch):
             return None
         return lambda scalars, skip: self._kernels.update_spans(
             self._rule, SpanUpdates(spans, tables, scalars, skip)
-        )  # type: ignore[no-any-return]
+        )
 
 
 def _identities(groups: Sequence[dict[str, Any]]) -> list[list[int]]:

@@ -222,8 +222,8 @@ def bag_report(rows, width, bags, each, mode="sum"):
 def test_a_billion_rows_on_the_meta_device_and_other_sizes():
     small, large = bag_report(1000, 16, 32, 5, "mean"), bag_report(10**9, 64, 4096, 20, "mean")
     assert large.parameter_bytes == 10**9 * 64 * 4
-    lookup, mean = large.to_dict()["kernels"][2:4]
-    assert (lookup["name"], lookup["flops"] + mean["flops"]) == ("segment_reduce", 4096 * 20 * 64 + 4096 * 64)
+    lookup = large.to_dict()["kernels"][0]
+    assert (lookup["name"], lookup["flops"]) == ("look_up", 4096 * 20 * 64 + 4096 * 64)
     assert 0.999 * 81_920 < large.symbolic.sizes["weight_distinct"] < 81_920
     totals = small.symbolic.at(**large.symbolic.sizes)
     assert totals == {name: getattr(large, name) for name in totals}

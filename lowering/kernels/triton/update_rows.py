@@ -166,9 +166,9 @@ def update_rows(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> None
         tensors = [t for update in updates for t in (update.terms.x, *update.tables)]
         return prepare_update(rule, updates, acc)(tensors, [u.scalars for u in updates], updates[0].skip)
     if len(updates) > 1 and all(map(_suits_a_batch, updates)):
-        spans, tables = [[Span.of(u.terms)] for u in updates], [t for u in updates for t in u.tables]
+        spans, listed = [[Span.of(u.terms)] for u in updates], [t for u in updates for t in u.tables]
         seeds = [u.seed for u in updates if u.seed is not None]
-        batch = SpanUpdates(spans, tables, [u.scalars for u in updates], updates[0].skip, seeds)
+        batch = SpanUpdates(spans, listed, [u.scalars for u in updates], updates[0].skip, seeds)
         return update_tables(rule, batch, range(len(updates)))
     for (terms, tables, scalars, seed, skip), (ids, col) in zip(
         updates, list(map(_checked, updates)), strict=True

@@ -145,7 +145,7 @@ def _update(
             f"tl.load(pointer({word}, tl.float64))" if is_loaded else f"{word}.to(tl.float64, bitcast=True)"
         )
         body.append(f"s{i} = {value}.to(acc.dtype)")
-    for i, ((dtype, varies), result) in enumerate(zip(tables, program.results, strict=True)):
+    for i, ((dtype, varies), result) in enumerate(zip(tables, program.terms, strict=True)):
         kind, mask = f"tl.{name_of(dtype)}", "mask" if varies else "mask & (column == 0)"
         place = "row * width + column" if varies else "row + column * 0"
         body.append(f"at{i} = pointer(tl.load(record + {_FIRST_TABLE + i}), {kind}) + {place}")

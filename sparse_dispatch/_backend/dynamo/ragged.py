@@ -163,7 +163,7 @@ def _lengths(node: Node, outer: dict[Node, Node]) -> set[Length]:
 
 def _keeps_last_size(node: Node, source: Node) -> bool:
     if graphs.name_of(node) == "unbind":
-        return (node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)) == 0
+        return bool((node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)) == 0)
     return graphs.is_dense(source) or graphs.name_of(source) == "unbind" or _is_cut_by_counts(source)
 
 
@@ -181,7 +181,7 @@ def _families(graph: GraphModule) -> list[set[Length]]:
     bags, rows, has_few = [], [], False
     for node in filter(is_lookup, nodes):
         given = arguments_of(node)
-        ids, weights = given.get("input", given.get("indices")), given.get("per_sample_weights")
+        ids, weights = given.get("input") or given["indices"], given.get("per_sample_weights")
         if (example := graphs.example_of(ids)).is_nested:
             continue
         if node.target is embedding_bag:
