@@ -82,7 +82,7 @@ def _cost(result: Any, tensors: Any, text: str, keeps: bool) -> Cost:
     for number, feature in enumerate(plan.features):
         nnz, width = places[number].nnz, places[number].width
         flops.append(nnz * width * ((feature.mode != ROWS) + (feature.weights is not None)))
-        flops.append(places[number].bags * width * (feature.mode == "mean"))
+        flops.append(places[number].bags * width if feature.mode == "mean" else 0)
         gathered.append(nnz * width * tensors[feature.table].itemsize)
         read.append(size_of([tensors[at] for at in feature[1:4] if at is not None]))
         lookups.append(nnz)

@@ -4,7 +4,6 @@ A batch stands where its first lookup stood. A later lookup joins it if that, an
 arguments, can move up there: none of it depends on a lookup, and nothing in between writes to what it reads.
 """
 
-import inspect
 import itertools
 import math
 import operator
@@ -18,7 +17,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dispatch._backend.dynamo import graphs
-from sparse_dispatch._embeddings.functional import LOOKUPS, REQUESTS, batched_lookups, table_and_flag
+from sparse_dispatch._backend.dynamo.lookups import arguments_of, is_lookup
+from sparse_dispatch._embeddings.functional import batched_lookups
 from sparse_dispatch._embeddings.lookup import Join
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves, storage_of
 
@@ -26,21 +26,6 @@ _VIEWS = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "co
 _JOINS = ("cat", "concat", "concatenate", "stack")
 _HIDDEN_EFFECTS = re.compile("norm|dropout|rand|bernoulli|multinomial")  # on statistics, or on the generator
 _MOST_COPIED = 4  # of a join's other operands; Inductor copies any number in one kernel
-_SIGNATURES = {name: inspect.signature(request) for name, request in REQUESTS.items()}
-
-
-def arguments_of(node: Node) -> dict[str, Any]:
-    """Those that a lookup was given, by name."""
-    given = {name: x for name, x in node.kwargs.items() if name != "site"}
-    return _SIGNATURES[node.target.__name__].bind(*node.args, **given).arguments  # type: ignore[union-attr]
-
-
-def is_lookup(node: Node) -> bool:
-    return node.target in LOOKUPS.values()
-
-
-def table_of(node: Node) -> Any:
-    return table_and_flag(node.target, node.args, node.kwargs)[0] if is_lookup(node) else None
 
 
 @dataclass

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from sparse_dispatch._backend.batching import batch_lookups, table_of
+from sparse_dispatch._backend.batching import batch_lookups
 from sparse_dispatch._backend.dynamo import graphs
+from sparse_dispatch._backend.dynamo.lookups import table_of
 from sparse_dispatch._core.fallback import Fallback
 from sparse_dispatch._embeddings.table import mark
 from sparse_dispatch._embeddings.token import new_token, token_for

@@ -22,8 +22,8 @@ from torch._guards import CompileContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from sparse_dispatch._backend.batching import arguments_of, is_lookup
 from sparse_dispatch._backend.dynamo import graphs, inputs, sizes
+from sparse_dispatch._backend.dynamo.lookups import arguments_of, is_lookup
 from sparse_dispatch._embeddings.functional import embedding_bag
 from sparse_dispatch.lowering.torch_internals import version_of
 

@@ -233,6 +233,4 @@ def test_names_in_the_profiler(a):
     with torch.profiler.profile() as profile:
         table(torch.tensor([[1, 2]])).sum().backward()
         optimizer.step()
-    assert {"sparse_dispatch::look_up", "sparse_dispatch::update_rows"} <= {
-        e.name for e in profile.events()
-    }
+    assert {"sparse_dispatch::look_up", "sparse_dispatch::update_rows"} <= {e.name for e in profile.events()}
