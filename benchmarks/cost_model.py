@@ -72,10 +72,10 @@ def product(a: Tensor, x: Tensor, machine: Machine, seconds: float) -> Point:
 
     def dense() -> Tensor:
         axes, y = a._pattern.entries.axes(size, size, x.device), torch.empty_like(x)
-        assert dense_linear(*axes, a.values(), x.t(), None, x.dtype, y.t())
+        assert dense_linear(*axes, a.values(), x.t(), x.dtype, y.t())
         return y
 
-    sizes, plans = (size, size, nnz, width, x.itemsize, False), {choices.SPARSE: sparse}
+    sizes, plans = (size, size, nnz, width, x.itemsize), {choices.SPARSE: sparse}
     if size <= MOST_COLUMNS and nnz >= 0.009 * size**2:  # below, it does over 100 times the arithmetic
         plans[choices.DENSE] = dense
     chosen = (

@@ -30,7 +30,7 @@ SD_INLINE To bit_cast(From from) {
 }
 
 template <class T>
-SD_INLINE T min(T a, T b) { return a < b ? a : b; }
+SD_INLINE constexpr T min(T a, T b) { return a < b ? a : b; }
 
 template <class T>
 SD_INLINE T max(T a, T b) { return a > b ? a : b; }

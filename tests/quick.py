@@ -121,6 +121,8 @@ CASES = {
         "half_precision_keeps_float32_state": 2,
     },
     "unalias_index_put": {"the_least_of_one_entry": 0},
+    "packed_linear": {"any_number_of_samples": 2, "dtypes": 1, "activations": 1, "wide_vectors": 0},
+    "pack_layers": {"through_inductor": 0},
     "patching": {"every_target_may_be_missing_and_every_warning_an_error": 0},
     "pattern_kernels": {"large_matrices_against_scipy": 1},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},

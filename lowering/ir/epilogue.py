@@ -6,6 +6,7 @@
 dtype when it is stored.
 """
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -15,6 +16,15 @@ from sparse_dispatch.lowering.ir.program import ITSELF, Dialect, Program
 
 parse = Dialect("epilogue", r"acc|x(?P<operand>\d+)", POINTWISE, {ITSELF: 1}).parse
 IDENTITY = parse("return acc")
+
+
+@functools.cache
+def parse_activation(text: str) -> Program:
+    """An epilogue with no operand and one result."""
+    program = parse(text)
+    if program.reads.keys() - {"acc"} or len(program.terms) != 1:
+        raise ValueError(f"activation: {text!r} must have one result, and read only acc")
+    return program
 
 
 def evaluate(epilogue: Program, acc: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:

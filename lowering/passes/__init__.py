@@ -10,6 +10,7 @@ from sparse_dispatch.lowering.passes.edges.masks import gather_masked_rows
 from sparse_dispatch.lowering.passes.edges.products import move_products
 from sparse_dispatch.lowering.passes.fuse_epilogues import fuse_epilogues
 from sparse_dispatch.lowering.passes.group_products import group_products
+from sparse_dispatch.lowering.passes.pack_layers import pack_layers
 from sparse_dispatch.lowering.passes.prepare_indices import prepare_indices
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
 from sparse_dispatch.lowering.passes.tiles import fuse_tiles
@@ -28,6 +29,7 @@ JOINT_PASSES = (
     fuse_tiles,
     fuse_edges,
     round_compared,
+    pack_layers,
     prepare_indices,
 )
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)

@@ -23,7 +23,7 @@ from sparse_dispatch.lowering.primitives.segment_reduce import FUSED_OPERATOR, O
 from sparse_dispatch.lowering.torch_internals import writes_to_an_argument
 
 _MOST_NODES = 48
-_RESHAPES = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
+RESHAPES = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
 
 
 def _accumulation_dtype(root: Node) -> torch.dtype | None:
@@ -34,7 +34,7 @@ def _accumulation_dtype(root: Node) -> torch.dtype | None:
     )
 
 
-def _laid_out_alike(a: Tensor, b: Tensor) -> bool:
+def laid_out_alike(a: Tensor, b: Tensor) -> bool:
     return a.dim() == b.dim() and statically_known_true(
         sym_eq((*a.shape, *a.stride()), (*b.shape, *b.stride()))
     )
@@ -50,7 +50,7 @@ def _split_followers(root: Node, acc: torch.dtype) -> tuple[list[Node], list[Nod
         if any(n in waiting or n in kernel for n in inputs):
             waiting[node] = None
         elif any(n in members for n in inputs):
-            if can_translate(node, acc) and _laid_out_alike(node.meta["val"], root.meta["val"]):
+            if can_translate(node, acc) and laid_out_alike(node.meta["val"], root.meta["val"]):
                 members[node], settled = None, len(waiting)
             else:
                 waiting[node] = None
@@ -106,9 +106,9 @@ def _fuse_after_product(graph: Graph, root: Node) -> None:
 
 def _skip_reshapes(graph: Graph, root: Node, view: Node) -> None:
     """Those that end in the shape of the kernel's matrix, as when heads are split off and joined again."""
-    for user in [user for user in view.users if user.target in _RESHAPES]:
+    for user in [user for user in view.users if user.target in RESHAPES]:
         _skip_reshapes(graph, root, user)
-        if _laid_out_alike(user.meta["val"], root.meta["val"]) and all(u.op != "output" for u in user.users):
+        if laid_out_alike(user.meta["val"], root.meta["val"]) and all(u.op != "output" for u in user.users):
             user.replace_all_uses_with(root)
         if not user.users:
             graph.erase_node(user)

@@ -50,7 +50,7 @@ def _example(x: Any) -> Any:
     return map_arg(x, lambda node: node.meta["val"])
 
 
-def _call(user: Node, target: Any, *args: Any) -> Any:
+def call_before(user: Node, target: Any, *args: Any) -> Any:
     """A number, an input, or a new node before `user`."""
     with value_of(next(x for x in user.all_input_nodes if hasattr(x.meta["val"], "fake_mode"))).fake_mode:  # type: ignore[attr-defined]
         value = target(*_example(args))
@@ -71,10 +71,10 @@ def _before(user: Node, target: Any, args: Any, value: Any) -> Node:
 
 
 def _size(user: Node, x: Any, dim: int) -> Any:
-    return _call(user, torch.ops.aten.sym_size.int, x, dim)
+    return call_before(user, torch.ops.aten.sym_size.int, x, dim)
 
 
-def _matrix_shape(node: Node) -> tuple[Any, ...]:
+def matrix_shape(node: Node) -> tuple[Any, ...]:
     """Of the entries in the first three arguments, if it has those."""
     args: Any = node.args
     if node.target in (segment_reduce.OPERATOR, segment_argmax.OPERATOR):
@@ -87,7 +87,7 @@ def _matrix_shape(node: Node) -> tuple[Any, ...]:
         sides = [(_size(node, args[3], 1), args[5]), (_size(node, args[4], 1), args[6])]
     else:
         return ()
-    return tuple(_call(node, operator.floordiv, *pair) for pair in sides)
+    return tuple(call_before(node, operator.floordiv, *pair) for pair in sides)
 
 
 def _uses(node: Node) -> Iterator[_Use | None]:
@@ -95,7 +95,7 @@ def _uses(node: Node) -> Iterator[_Use | None]:
     if node.target in _WITH_AXES:
         for axis in zip(*args[1:4], strict=True):
             yield _Use(*axis, args[4], "node")  # type: ignore[call-arg]
-    elif shape := _matrix_shape(node):
+    elif shape := matrix_shape(node):
         row, col, layout = args[:3]
         nnz = (
             shape[row is not None] if None in (row, col) else _size(node, col if layout == "csr" else row, 0)
@@ -134,7 +134,7 @@ def _dtype_for(*largest: Any) -> torch.dtype:
 def _prepared(user: Node, use: _Use) -> Node:
     dtype = _dtype_for(_example(use.nnz if use.form == OFFSETS else use.size))
     may_keep = not (runs_triton(value_of(use.indices).device) and uses_cuda_graphs())
-    prepared: Node = _call(user, prepare.OPERATOR, *_source(use), dtype, may_keep)
+    prepared: Node = call_before(user, prepare.OPERATOR, *_source(use), dtype, may_keep)
     return prepared
 
 
@@ -159,7 +159,7 @@ def _add_derived(uses: dict[Node, list[_Use | None]]) -> None:
         is_scheduled, arrays = use.indices in scheduled, []
         if is_scheduled or use.form != OFFSETS:
             dtype = _dtype_for(_example(use.size), _example(use.nnz) + PIECE)
-            call = _call(node, prepare.GROUP_IDS, *use[:4], dtype, is_scheduled)
+            call = call_before(node, prepare.GROUP_IDS, *use[:4], dtype, is_scheduled)
             arrays = [_before(node, operator.getitem, (call, n), x) for n, x in enumerate(call.meta["val"])]
         return [use.indices, None] * (use.form == OFFSETS) + arrays + [None] * (not is_scheduled)
 
@@ -167,7 +167,7 @@ def _add_derived(uses: dict[Node, list[_Use | None]]) -> None:
         if use is None or (order is None and use.form != OFFSETS):
             return None
         if (key := (use.indices, order)) not in lists:
-            lists[key] = _call(node, prepare.LIST_IDS, *use[:4], _dtype_for(_example(use.size)), order)
+            lists[key] = call_before(node, prepare.LIST_IDS, *use[:4], _dtype_for(_example(use.size)), order)
         return lists[key]
 
     for node, found in uses.items():

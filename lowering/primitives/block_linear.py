@@ -15,9 +15,8 @@ from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.select import kernels_for, runs_cpp
+from sparse_dispatch.lowering.kernels.select import kernels_for
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
-from sparse_dispatch.lowering.primitives.density import is_dense_enough, ran_densely
 from sparse_dispatch.lowering.primitives.library import define_on_pattern, needs_autograd, quickest
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.torch_internals import Function, surely
@@ -68,10 +67,6 @@ def _implementation(
     if count == 0 or output.numel() == 0:
         return output.zero_() if bias is None else output.copy_(bias)
     acc = accumulation_dtype(x.dtype, blocks.dtype)
-    if runs_cpp(x) and height == breadth == 1 and is_dense_enough(outputs, columns.size, count):
-        weights = blocks[:, 0, 0].contiguous()
-        if ran_densely(rows, columns, weights, x, bias, acc, output, in_panels=True):
-            return output
     kernels_for(device, (x.dtype, blocks.dtype)).block_linear(rows, columns, blocks, x, bias, acc, output)
     return output
 

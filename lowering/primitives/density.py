@@ -13,8 +13,6 @@ from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.cpu.dense_linear import MOST_COLUMNS, dense_linear
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 
-# A panel of a layer's input stays in the cache, and has this many samples.
-_PANEL = 32
 _FEWEST_ENTRIES = 4096
 
 
@@ -33,10 +31,9 @@ def product_cost(rows: int, columns: int, nnz: int, width: int, itemsize: int) -
 
 @functools.lru_cache(maxsize=256)
 def choose_kernel(
-    rows: int, columns: int, nnz: int, width: int, itemsize: int, in_panels: bool, machine: Machine = CPU
+    rows: int, columns: int, nnz: int, width: int, itemsize: int, machine: Machine = CPU
 ) -> choices.Choice:
     cost = product_cost(rows, columns, nnz, width, itemsize)
-    cost = cost._replace(footprint=columns * _PANEL * itemsize) if in_panels else cost
     dense = choices.dense_kernel_seconds(machine, rows, columns, nnz, width, itemsize)
     return choices.kernel_by_density(machine.seconds(cost), dense)
 
@@ -46,23 +43,14 @@ def is_dense_enough(rows: int, columns: int, nnz: int) -> bool:
     return nnz > _FEWEST_ENTRIES and nnz >= rows * columns * choices.LEAST_DENSITY and columns <= MOST_COLUMNS
 
 
-def ran_densely(
-    row: Axis,
-    col: Axis,
-    weights: Tensor,
-    x: Tensor,
-    bias: Tensor | None,
-    acc: torch.dtype,
-    output: Tensor,
-    in_panels: bool,
-) -> bool:
-    """Computes output = x @ W.T + bias by the dense kernel, if that is allowed and quicker."""
+def ran_densely(row: Axis, col: Axis, weights: Tensor, x: Tensor, acc: torch.dtype, output: Tensor) -> bool:
+    """Computes output = x @ W.T by the dense kernel, if that is allowed and quicker."""
     if not (runs_cpp(x) and x.dtype in FLOATS and weights.dtype in FLOATS):
         return False
     if row.stored is None or col.stored is None:
         return False
-    choice = choose_kernel(row.size, col.size, row.nnz, x.size(0), acc.itemsize, in_panels)
-    ran = choice.chosen == choices.DENSE and dense_linear(row, col, weights, x, bias, acc, output)
+    choice = choose_kernel(row.size, col.size, row.nnz, x.size(0), acc.itemsize)
+    ran = choice.chosen == choices.DENSE and dense_linear(row, col, weights, x, acc, output)
     if choice.chosen == choices.DENSE and not ran:
         choice = choice._replace(chosen=choices.SPARSE, remark="the dense operand is not finite")
     choices.tell(choice)

@@ -102,7 +102,7 @@ def _run(
         return outputs
     if may_run_densely and weights is not None:
         sums = outputs[0] if epilogue is IDENTITY else x.new_empty(shape, dtype=acc)
-        if ran_densely(row, col, weights, x.t(), None, acc, sums.t(), in_panels=False):
+        if ran_densely(row, col, weights, x.t(), acc, sums.t()):
             if epilogue is IDENTITY:
                 return outputs
             row = col = Axis(None, rows, rows, device)  # what is left is the epilogue

@@ -29,7 +29,7 @@ from sparse_dispatch.lowering.kernels.cpu import small_product
 from sparse_dispatch.lowering.kernels.select import runs_cpp_on
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import unmark_sizes
-from sparse_dispatch.lowering.primitives import edge_program, look_up, prepare
+from sparse_dispatch.lowering.primitives import edge_program, look_up, packed_linear, prepare
 from sparse_dispatch.lowering.primitives.library import for_generated_code
 from sparse_dispatch.lowering.sources import CSRC, LOWERING, digest_of
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
@@ -102,8 +102,10 @@ _DIRECT_CALLS = {
     prepare.OPERATOR: "prepare",
     look_up.OPERATOR: "look_up",
     deposit: "deposit_gradients",
+    packed_linear.PACK: "pack_pattern",
+    packed_linear.OPERATOR: "packed_linear",
 }
-_KEEPING = (prepare.OPERATOR, prepare.GROUP_IDS, prepare.LIST_IDS)
+_KEEPING = (prepare.OPERATOR, prepare.GROUP_IDS, prepare.LIST_IDS, packed_linear.PACK)
 _SMALL_PRODUCTS = {"extern_kernels.mm": "mm", "extern_kernels.addmm": "addmm"}
 
 

@@ -101,19 +101,24 @@ def _collective_cost(name: str, result: Any, args: Any) -> Cost:
     return Cost(0, sent, size_of(result) or size_of(args[0]), bytes_sent=sent * _SENT[name](ranks))
 
 
-def _of_dense_kernel(name: str, cost: Cost, result: Any, arguments: list[Any]) -> Cost:
+def _of_dense_kernel(cost: Cost, result: Any, arguments: list[Any]) -> Cost:
     """It writes and reads every position of the matrix, and multiplies them all."""
-    weights, x, rows = arguments[3], arguments[4], arguments[6 if name == "block_linear" else 5]
-    columns, width = x.shape[::-1] if name == "block_linear" else x.shape
+    weights, x, rows = arguments[3:6]
+    columns, width = x.shape
     spread, zeros = rows * columns * x.itemsize, rows * columns - weights.shape[0]
     flops = cost.flops + 2 * zeros * width
     return Cost(flops, size_of(arguments) + spread, size_of(result) + spread, cost.parameter_bytes)
+
+
+_BIASES = {"block_linear": 5, "packed_linear": 3}  # their places among the arguments
 
 
 def _fused_into(name: str, arguments: list[Any]) -> list[str]:
     steps: list[Step] = []
     if name == "fused_segment_reduce":
         steps += epilogue.parse(arguments[6]).steps.values()
+    elif name == "packed_linear":
+        steps += epilogue.parse(arguments[5]).steps.values()
     elif name == "edge_program":
         program = edge_program.parse(arguments[0])
         steps += [*program.steps.values(), *program.results, *epilogue.parse(arguments[8]).steps.values()]
@@ -126,7 +131,8 @@ def _fused_into(name: str, arguments: list[Any]) -> list[str]:
     words = {"peak": "softmax", "total": "softmax", "weighted": "sum", "sum_width": "dot", "each": ""}
     words |= {"product": "mm", "outer": "mm", "sum_groups": "sum", "repeat": ""}
     found = [words.get(step.operation, step.operation) for step in steps]
-    return [*filter(None, found), *(["bias"] if name == "block_linear" and arguments[5] is not None else [])]
+    has_bias = name in _BIASES and arguments[_BIASES[name]] is not None
+    return [*["bias"] * has_bias, *filter(None, found)]
 
 
 def _holds_sizes(kind: Any) -> bool:
@@ -153,7 +159,7 @@ def describe(
         ]
         label, cost = name.removeprefix("fused_"), FORMULAS[operator](result, *arguments)
         if ran_densely:
-            label, cost = f"{label} (dense)", _of_dense_kernel(name, cost, result, arguments)
+            label, cost = f"{label} (dense)", _of_dense_kernel(cost, result, arguments)
         return label, _fused_into(name, arguments), cost
     if "c10d" in operator.namespace and name.strip("_") in _SENT:
         return name.strip("_"), [], _collective_cost(name.strip("_"), result, args)

@@ -13,6 +13,7 @@ from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.registry import SHORTCUTS, implements
 from sparse_dispatch._core.results import own_pattern
 from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.layer_shortcuts import product_with_layer
 from sparse_dispatch._rules.products import LONGEST_DENSE_SIDE
 from sparse_dispatch._rules.shapes import transposed_matrix
 from sparse_dispatch.lowering.dtypes import INDICES
@@ -95,7 +96,7 @@ def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
         return None
     entries = pattern.entries if needs_copy else pattern.stored_entries()
     call, calls, key = PreparedCall(entries, *pattern.shape), pattern.prepared_calls, (ranks, x.shape)
-    if len(calls) == _MOST_CALLS:
+    if len(calls) >= _MOST_CALLS:
         calls.clear()
     # Many patterns serve once, so the guard waits for a second call. It cannot tell grad mode from no_grad.
     if key not in calls or a.requires_grad:
@@ -131,6 +132,8 @@ for _names, _ranks in [
 
 @implements("addmm", "_sparse_addmm", table=SHORTCUTS)
 def _plus_product(term: Any, a: Any, x: Any, *options: Any) -> Tensor | None:
+    if type(x) is SparseTensor and type(a) is Tensor and not options and a.dim() == 2:
+        return product_with_layer(a, x, term, 1) if term is not None else None
     if options or not {type(term), type(x)} <= {Tensor, Parameter} or not _is_plain_matrix(a):
         return None
     if (

@@ -28,6 +28,7 @@ PROGRAM = "t0 = mul(x0[i], x1[j]); return sum(t0)"
 BAGS = Feature(0, 1, 2, 3, "sum", 1, True, False)
 LOOKUPS = str(Plan((BAGS, BAGS._replace(weights=None, mode="max")), (Output(1, (0, 1)),)))
 AXES = [(OFFSETS, "offsets", 3), (COL, "ids", 4)]
+PACKED = torch.tensor([3, 4, 5, 0, 0, 3, 3, 5, 1 | 3 << 16, 1, 2], dtype=torch.int32)
 
 CASES = {
     "add_compressed": ([OFFSETS, SORTED] * 2, WEIGHTS, WEIGHTS + 1, 0.5, 4, torch.int64, True),
@@ -62,6 +63,8 @@ CASES = {
     "look_up": ([BY_COL, COL, OFFSETS, WEIGHTS], LOOKUPS, True),
     "match": ([ROW], [COL], [4]),
     "occurrences": (COL,),
+    "pack_pattern": (OFFSETS, COL, 3, 4),
+    "packed_linear": (PACKED, values(5, 1, 1), values(2, 4), values(3), 3, "t0 = relu(acc); return t0"),
     "prepare": (COL, "ids", 4, 5, "column", torch.int32, False),
     "repeat_indices": (COL, [None, COL], [5, 1], [2, 5], 10),
     "rounded": (BY_ROW.half(),),

@@ -1,4 +1,4 @@
-"""x @ W.T + bias for a W with so many entries that multiplying its zeros too is quicker.
+"""x @ W.T for a W with so many entries that multiplying its zeros too is quicker.
 
 W is spread into zeros a slab of rows at a time (csrc/spread_rows.h), and `block_linear` takes the slab as
 full blocks. Unlike a BLAS, that gives the same bits with any number of threads.
@@ -27,9 +27,7 @@ def _every_block(bands: int, pieces: int) -> tuple[Axis, Axis]:
     return row, Axis(ids[:-1] % pieces, pieces, bands * pieces, ids.device)
 
 
-def dense_linear(
-    row: Axis, col: Axis, weights: Tensor, x: Tensor, bias: Tensor | None, acc: torch.dtype, output: Tensor
-) -> bool:
+def dense_linear(row: Axis, col: Axis, weights: Tensor, x: Tensor, acc: torch.dtype, output: Tensor) -> bool:
     """Declines if `x` holds NaN or infinity, which a zero would spread where an absent entry does not."""
     (offsets, order), index = row.grouping, row.grouped_ids(col)
     assert index is not None
@@ -42,7 +40,6 @@ def dense_linear(
     breadth = -(-col.size // pieces)
     columns = pieces * breadth
     x = x if columns == col.size else F.pad(x, (0, columns - col.size))
-    bias = None if bias is None else F.pad(bias, (0, _BAND))
     most_bands = min(SLAB_ELEMENTS // (columns * _BAND), -(-row.size // _BAND))
     slab = x.new_empty((most_bands * pieces, breadth, _BAND), dtype=acc)
     addresses = [*map(address_of, (offsets, index, order, weights, slab))]
@@ -51,7 +48,5 @@ def dense_linear(
         kernel(*addresses, first, part.size(1), columns, row.nnz, torch.get_num_threads())
         bands = -(-part.size(1) // _BAND)
         blocks = slab[: bands * pieces].mT
-        block_linear(
-            *_every_block(bands, pieces), blocks, x, bias if bias is None else bias[first:], acc, part
-        )
+        block_linear(*_every_block(bands, pieces), blocks, x, None, acc, part)
     return True

@@ -13,6 +13,7 @@ from sparse_dispatch.lowering.torch_internals import surely
 
 # Beyond this a panel leaves the cache, and single entries need the prefetching of `segment_reduce`.
 _MOST_FEATURES = 1 << 15
+_MOST_OUTPUTS = 1 << 18  # as many as a vocabulary has
 
 
 def suits_layer(a: SparseTensor, x: Tensor, dim: int) -> bool:
@@ -20,9 +21,8 @@ def suits_layer(a: SparseTensor, x: Tensor, dim: int) -> bool:
     pattern = a._pattern
     if x.dtype not in FLOATS:
         return False
-    return pattern.block is not None or (
-        dim == -1 and x.dim() > 1 and all(surely(n <= _MOST_FEATURES) for n in pattern.shape)
-    )
+    fits = dim == -1 and x.dim() > 1 and surely(x.size(-1) <= _MOST_FEATURES)
+    return pattern.block is not None or (fits and all(surely(n <= _MOST_OUTPUTS) for n in pattern.shape))
 
 
 def as_layer(

@@ -27,7 +27,7 @@ def test_the_dense_kernel_never_wins_where_the_model_is_not_asked():
     for side in (128, 1024, dense_linear.MOST_COLUMNS):
         for width in (1, 24, 96, 4096):
             nnz = int(side**2 * choices.LEAST_DENSITY)
-            assert density.choose_kernel(side, side, nnz, width, 4, False).chosen == "sparse"
+            assert density.choose_kernel(side, side, nnz, width, 4).chosen == "sparse"
 
 
 @pytest.mark.parametrize("kind", ["csr", "messy_coo"])
@@ -41,7 +41,7 @@ def test_the_dense_kernel(kind, made, monkeypatch):
     torch.testing.assert_close(
         F.linear(x.t().contiguous(), a, bias).double(), expected.t() + bias, rtol=0, atol=atol
     )
-    assert made == ["dense"] * 2
+    assert made == ["dense"]  # a layer's own kernel is as quick at any density
     threads = torch.get_num_threads()
     try:
         for count in (1, 3):

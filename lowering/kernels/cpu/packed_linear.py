@@ -1,0 +1,59 @@
+"""The launcher of csrc/packed_linear.h."""
+
+import functools
+import re
+
+import torch
+from torch import Tensor
+
+from sparse_dispatch.lowering.dtypes import accumulation_dtype
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY
+from sparse_dispatch.lowering.ir.program import Program
+from sparse_dispatch.lowering.kernels.build import Kernel, build
+from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, declarations
+from sparse_dispatch.lowering.kernels.cpu.panels import lanes_of, with_unit_stride
+from sparse_dispatch.lowering.kernels.cpu.pointwise import step_source, value_source
+from sparse_dispatch.lowering.kernels.reference import packed_linear as reference
+
+FIELDS = 13
+_NO_MEMORY = 2  # as in the kernel's Status
+
+
+def _activation_source(activation: Program, acc: torch.dtype) -> str:
+    if activation is IDENTITY:
+        return "using Activation = sd::Unchanged;"
+    body = " ".join(f"const V {name} = {step_source(step)};" for name, step in activation.steps.items())
+    body = re.sub(r"op::(erf|tanh)\(", r"quick::\1(", body) if acc == torch.float32 else body
+    call = f"SD_INLINE V operator()(V acc) const {{ {body} return {value_source(activation.terms[0])}; }}"
+    return f"struct Activation {{ using V = sd::Vec<Acc, kLanes>; {call} }};"
+
+
+def config_for(dtype: torch.dtype, height: int, breadth: int, activation: Program) -> str:
+    acc = accumulation_dtype(dtype)
+    members = declarations(
+        Value=dtype, Acc=acc, kLanes=lanes_of(acc), kHeight=height, kBreadth=breadth, kBlock=BLOCK
+    )
+    return f"{members} {_activation_source(activation, acc)}"
+
+
+@functools.cache
+def _kernel(dtype: torch.dtype, height: int, breadth: int, activation: Program) -> Kernel | None:
+    return build("packed_linear", config_for(dtype, height, breadth, activation), FIELDS, returns=True)
+
+
+def packed_linear(
+    packed: Tensor, blocks: Tensor, x: Tensor, bias: Tensor | None, activation: Program, output: Tensor
+) -> bool:
+    """Whether the pattern fits the operands. All but `x` are contiguous."""
+    count, height, breadth = blocks.shape
+    if (kernel := _kernel(x.dtype, height, breadth, activation)) is None:
+        return reference.packed_linear(packed, blocks, x, bias, activation, output)
+    x = x if x.is_contiguous() else with_unit_stride(x)
+    status = kernel(
+        *(packed.data_ptr(), blocks.data_ptr(), 0 if bias is None else bias.data_ptr()),
+        *(x.data_ptr(), *x.stride(), output.data_ptr()),
+        *(packed.numel(), count, *x.shape, output.shape[1], torch.get_num_threads()),
+    )
+    if status == _NO_MEMORY:
+        raise MemoryError(f"packed_linear: no memory for the panels of a {tuple(x.shape)} input")
+    return not status
