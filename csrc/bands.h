@@ -14,7 +14,9 @@ struct Bands {
   static constexpr bool kApply = Sums::kTile == 1 && Sums::kIndexed && Sums::kWeighted && !Sums::kOrdered;
   static constexpr int kRows = 8, kLongest = 32;
   using Offset = std::make_unsigned_t<typename Config::Offset>;
-  using Column = Vec<Acc, kRows>;
+  // The compiler would keep a vector that is wider than a register in memory.
+  static constexpr int kLanes = kRows * sizeof(Acc) < __BIGGEST_ALIGNMENT__ ? kRows : __BIGGEST_ALIGNMENT__ / sizeof(Acc);
+  using Column = Vec<Acc, kLanes>;
 
   const Sums s;
 
@@ -47,7 +49,7 @@ struct Bands {
     return 0;
   }
 
-  // The i-th weight of each row. With a length that is known here, shuffles take it from whole vectors.
+  // The i-th weight of kLanes rows. With a length that is known here, shuffles take it from whole vectors.
   template <int kLength>
   SD_INLINE Column weights_of(const typename Config::Weight* first, int64_t length, int i) const {
 #if defined(__AVX512F__) && !defined(__clang__)
@@ -62,7 +64,9 @@ struct Bands {
     }
 #endif
     const auto w = [&](int row) SD_INLINE_LAMBDA { return load_one<Acc>(first + row * length + i); };
-    return Column{w(0), w(1), w(2), w(3), w(4), w(5), w(6), w(7)};
+    if constexpr (kLanes == 8) return Column{w(0), w(1), w(2), w(3), w(4), w(5), w(6), w(7)};
+    else if constexpr (kLanes == 4) return Column{w(0), w(1), w(2), w(3)};
+    else return Column{w(0), w(1)};
   }
 
   template <int kLength, class Emit>
@@ -74,15 +78,17 @@ struct Bands {
         continue;
       }
       const int64_t begin = s.offsets[row];
-      Column sums{};
+      Column sums[kRows / kLanes]{};
 #pragma GCC unroll 9
       for (int i = 0; i < length; ++i) {
         int64_t id = s.index[begin + i];
         if (__builtin_expect(uint64_t(id) > uint64_t(s.x_rows - kRows), 0)) id = s.refuse();
-        sums += weights_of<kLength>(s.weights + begin, length, i) * load<Acc, kRows>(s.x + id);
+#pragma GCC unroll 4
+        for (int at = 0; at < kRows; at += kLanes)
+          sums[at / kLanes] += weights_of<kLength>(s.weights + begin + at * length, length, i) * load<Acc, kLanes>(s.x + id + at);
       }
 #pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) emit(row + i, typename Sums::V{sums[i]});
+      for (int i = 0; i < kRows; ++i) emit(row + i, typename Sums::V{sums[i / kLanes][i % kLanes]});
     }
   }
 
