@@ -29,7 +29,7 @@ from sparse_dispatch.lowering.kernels.cpu import small_product
 from sparse_dispatch.lowering.kernels.select import runs_cpp_on
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import unmark_sizes
-from sparse_dispatch.lowering.primitives import edge_program, look_up, packed_linear, prepare
+from sparse_dispatch.lowering.primitives import edge_program, edge_tiles, look_up, packed_linear, prepare
 from sparse_dispatch.lowering.primitives.library import for_generated_code
 from sparse_dispatch.lowering.sources import CSRC, LOWERING, digest_of
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves
@@ -99,6 +99,7 @@ class _Partitioner(CustomPartitionerFn):
 # The dispatcher takes longer over the arguments of these than their kernels over a small batch.
 _DIRECT_CALLS = {
     edge_program.OPERATOR: "edge_program",
+    edge_tiles.OPERATOR: "edge_tiles",
     prepare.OPERATOR: "prepare",
     look_up.OPERATOR: "look_up",
     deposit: "deposit_gradients",

@@ -283,7 +283,9 @@ def edge_counts(graph: Graph) -> set[Size]:
                 table = unreshaped(form.source)
                 readers[form.by.nnz, table if table.op == "placeholder" else form.by.size].add(form.by)
     pairs = [indices[nnz] for nnz in scattered] + list(readers.values())
-    return {index.nnz for found in pairs if len(found) > 1 for index in found} - {0}
+    edges = [index for found in pairs if len(found) > 1 for index in found]
+    # Nodes may have a pair too: their types, and the graphs that they are pooled into.
+    return {index.nnz for index in edges} - {index.size for index in edges if index.size != index.nnz} - {0}
 
 
 def large_node_counts(graph: Graph, edges: Set[Size]) -> set[Size]:
