@@ -33,6 +33,7 @@ is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrap
 out_of_ended_transform: Callable[[Tensor], Tensor] = torch._C._functorch.unwrap_if_dead
 map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
 with_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
+torch_function_is_enabled: Callable[[], bool] = torch._C._is_torch_function_enabled
 functorch_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass

@@ -16,6 +16,8 @@ from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import prepared_product, segment_reduce
 from sparse_dispatch.lowering.torch_internals import Function
 
+MOST_CALLS = 16  # for one pattern
+
 
 class PreparedCall:
     """Differentiable in `x` alone. Its indices must be owned for that, and also unless they are CSR."""

@@ -22,6 +22,7 @@ from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.torch_internals import (
     outside_every_mode,
     storage_of,
+    torch_function_is_enabled,
     version_of,
     with_torch_function,
 )
@@ -106,7 +107,8 @@ def _adapt(
                 values = values.contiguous()
                 copies.append((a._stored, values, version_of(values)))
             shape = [_carrying(pattern.shape, values)] if has_dynamic_shape else []
-            flat[position : position + 1] = values, *(t.contiguous() for t in pattern.index_parts), *shape
+            indices = (pattern if pattern.is_contiguous else pattern.mapped(Tensor.contiguous)).index_parts
+            flat[position : position + 1] = values, *indices, *shape
         results = compiled(*flat)
         for original, copy, version in copies:
             if version is None or version != version_of(copy):
@@ -122,6 +124,8 @@ def _adapt(
 
     def call_with_rules(*inputs: Any) -> Any:
         # Dynamo turns __torch_function__ off around a graph in which it inlined that of another subclass.
+        if torch_function_is_enabled():
+            return call(*inputs)
         with with_torch_function():
             return call(*inputs)
 

@@ -20,8 +20,7 @@ def _structure(x: Tensor) -> tuple[Any, ...]:
     """That of `wrap(x)`, without reading any index."""
     if isinstance(x, SparseTensor):
         p = x._pattern
-        dtypes = tuple(t.dtype for t in p.index_parts)
-        return p.layout, len(p.shape), dtypes, p.matrix is not None, p.block, p.even
+        return p.layout, len(p.shape), p.index_dtypes, p.matrix is not None, p.block, p.even
     if x.layout == COO:
         return COO, x.sparse_dim(), (torch.int64,), True, None, False
     offsets, ids, values = compressed_arrays(x.detach())
@@ -51,6 +50,13 @@ class Signature(NamedTuple):
             return None
         with without_torch_function():
             return Signature(type(x), x.dtype, x.device, x.requires_grad, x.dim(), *_structure(x))
+
+    def describes(self, x: Any) -> bool:
+        """As `of(x) == self`. A guard asks on every call, so this is the short way for a SparseTensor."""
+        if type(x) is not SparseTensor:
+            return Signature.of(x) == self
+        with without_torch_function():
+            return (SparseTensor, x.dtype, x.device, x.requires_grad, x.ndim, *_structure(x)) == self
 
     @property
     def form(self) -> tuple[str, Any, bool]:

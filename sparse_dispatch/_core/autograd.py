@@ -27,8 +27,10 @@ from sparse_dispatch.lowering.torch_internals import (
 
 
 def tracks_gradient(a: Tensor) -> bool:
+    if not torch.is_grad_enabled():
+        return False
     with without_torch_function():
-        return a.requires_grad and torch.is_grad_enabled()
+        return a.requires_grad
 
 
 def keep_pattern(ctx: Any, pattern: Pattern) -> None:

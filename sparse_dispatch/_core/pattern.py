@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -297,7 +298,7 @@ class Pattern:
     def plain_ids(self) -> Tensor:
         return self.indices[0 if self.compressed_dim else 1]
 
-    @property
+    @cached_property
     def index_count(self) -> int:
         """The stored blocks, or entries if there are no blocks."""
         if self.matrix is not None:
@@ -315,6 +316,14 @@ class Pattern:
     @property
     def index_parts(self) -> tuple[Tensor, ...]:
         return self.indices if self.matrix is None else (self.matrix,)
+
+    @cached_property
+    def index_dtypes(self) -> tuple[torch.dtype, ...]:
+        return tuple(t.dtype for t in self.index_parts)
+
+    @cached_property
+    def is_contiguous(self) -> bool:
+        return all(t.is_contiguous() for t in self.index_parts)
 
     @property
     def device(self) -> torch.device:

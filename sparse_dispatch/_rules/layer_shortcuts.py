@@ -11,12 +11,15 @@ from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.registry import SHORTCUTS, implements
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import FLOATS
-from sparse_dispatch.lowering.ir.epilogue import IDENTITY
-from sparse_dispatch.lowering.kernels.cpu.packed_linear import packed_linear
+from sparse_dispatch.lowering.kernels.cpu.packed_linear import prepared_layer
 from sparse_dispatch.lowering.kernels.packing import can_pack, has_kernel
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
 from sparse_dispatch.lowering.primitives.packed_linear import packed_pattern
-from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, empty_on_cpu
+from sparse_dispatch.lowering.primitives.prepared_call import MOST_CALLS
+from sparse_dispatch.lowering.torch_internals import any_autocast_enabled, guard_for, watched_without_modes
+
+_PLAIN = (Tensor, Parameter)
 
 
 class _Layer(NamedTuple):
@@ -40,44 +43,45 @@ def _layer_of(pattern: Pattern, outputs_dim: int) -> _Layer | None:
 
 
 def _is_dense(x: Any, dtype: torch.dtype) -> bool:
-    return (
-        type(x) in (Tensor, Parameter) and x.dtype == dtype and x.layout == torch.strided and not x.is_nested
-    )
+    return type(x) in _PLAIN and x.dtype == dtype and x.layout == torch.strided and not x.is_nested
+
+
+def _first_call(x: Tensor, weight: SparseTensor, bias: Any, outputs_dim: int) -> Tensor | None:
+    pattern, values, operands = weight._pattern, weight._stored, (x,) if bias is None else (x, bias)
+    if not (
+        values.dtype in FLOATS
+        and values.dim() == 1
+        and all(_is_dense(t, values.dtype) for t in operands)
+        and can_skip_operators(values, *operands, *pattern.indices)
+        and not (any_autocast_enabled() or tracks_gradient(weight))
+        and (layer := _layer_of(pattern, outputs_dim))
+        and x.shape[-1:] == (layer.inputs,)
+        and (bias is None or bias.shape == (layer.outputs,))
+        and (call := prepared_layer(layer.packed, layer.blocks, x, layer.outputs))
+    ):
+        return None
+    if not pattern.borrowed and all(t.is_contiguous() for t in (values, *operands)):
+        calls, needs_grad = pattern.prepared_calls, any(t.requires_grad for t in (weight, *operands))
+        if len(calls) >= MOST_CALLS:
+            calls.clear()
+        calls[outputs_dim, bias is None, x.shape] = guard_for(weight, values, *operands), needs_grad, call
+    return call(values.contiguous(), x.contiguous(), None if bias is None else bias.contiguous())
 
 
 def product_with_layer(x: Any, weight: Any, bias: Any, outputs_dim: int) -> Tensor | None:
-    if type(weight) is not SparseTensor or weight._contents.pending or weight._traced_values is not None:
+    if type(weight) is not SparseTensor or type(x) not in _PLAIN or x.is_nested:
         return None
-    pattern, values = weight._contents.pattern, weight._contents.values
-    if not (
-        (dtype := values.dtype) in FLOATS
-        and _is_dense(x, dtype)
-        and (bias is None or _is_dense(bias, dtype))
-        and can_skip_operators(values, x, bias)
-        and not (any_autocast_enabled() or (torch.is_grad_enabled() and tracks_gradient(weight)))
-        and values.dim() == 1
-    ):
+    contents = weight._contents
+    if contents.pending or weight._traced_values is not None or not runs_cpp(x):
         return None
-    if (layer := pattern.prepared_calls.get(outputs_dim)) is None:
-        layer = _layer_of(pattern, outputs_dim) if can_skip_operators(*pattern.indices) else None
-        if layer is None:
+    if prepared := contents.pattern.prepared_calls.get((outputs_dim, bias is None, x.shape)):
+        (guard, needs_grad, call), values = prepared, contents.values
+        if needs_grad and torch.is_grad_enabled():  # which a guard cannot tell
             return None
-        if not pattern.borrowed:
-            pattern.prepared_calls[outputs_dim] = layer
-    packed, blocks, outputs, inputs = layer
-    shape = x.shape
-    if not (shape and inputs and shape[-1] == inputs and (bias is None or bias.shape == (outputs,))):
-        return None
-    flat, bias = x if len(shape) == 2 else x.reshape(-1, inputs), None if bias is None else bias.contiguous()
-    if len(shape) == 2:
-        result = output = empty_on_cpu((shape[0], outputs), (outputs or 1, 1), dtype)
-    else:
-        output = (result := x.new_empty((*shape[:-1], outputs))).view(len(flat), outputs)
-    return (
-        result
-        if packed_linear(packed, values.contiguous().view(blocks), flat, bias, IDENTITY, output)
-        else None
-    )
+        fits = guard(weight, values, x) if bias is None else guard(weight, values, x, bias)
+        if fits and not watched_without_modes():
+            return call(values, x, bias)  # type: ignore[no-any-return]
+    return _first_call(x, weight, bias, outputs_dim)
 
 
 @implements("linear", table=SHORTCUTS)

@@ -22,7 +22,7 @@ from sparse_dispatch.lowering.kernels.cpu.spread_rows import csr_to_dense
 from sparse_dispatch.lowering.kernels.indices import same_indices
 from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.primitives.library import can_skip_operators
-from sparse_dispatch.lowering.primitives.prepared_call import PreparedCall
+from sparse_dispatch.lowering.primitives.prepared_call import MOST_CALLS, PreparedCall
 from sparse_dispatch.lowering.primitives.segments import segments_if_valid
 from sparse_dispatch.lowering.torch_internals import (
     any_autocast_enabled,
@@ -30,8 +30,6 @@ from sparse_dispatch.lowering.torch_internals import (
     is_lazy,
     watched_without_modes,
 )
-
-_MOST_CALLS = 16  # for one pattern
 
 
 def _runs_triton(x: Tensor) -> bool:
@@ -96,7 +94,7 @@ def _first_product(ranks: tuple[int, ...], a: Any, x: Any) -> Tensor | None:
         return None
     entries = pattern.entries if needs_copy else pattern.stored_entries()
     call, calls, key = PreparedCall(entries, *pattern.shape), pattern.prepared_calls, (ranks, x.shape)
-    if len(calls) >= _MOST_CALLS:
+    if len(calls) >= MOST_CALLS:
         calls.clear()
     # Many patterns serve once, so the guard waits for a second call. It cannot tell grad mode from no_grad.
     if key not in calls or a.requires_grad:

@@ -40,6 +40,8 @@ def test_every_change_is_seen(own):
 
 def test_it_leaves_the_rest_to_the_rule():
     w, x = sd.wrap(sparse(12, 8, kind="csr")).clone(), torch.randn(3, 8)
+    for bias in (None, torch.ones(12)):  # so that a prepared call has to notice each difference
+        assert product_with_layer(x, w, bias, 0) is not None
     for operands in [
         (x.double(), w, None, 0),
         (x[:, 1:], w, None, 0),
@@ -52,3 +54,7 @@ def test_it_leaves_the_rest_to_the_rule():
         assert product_with_layer(*operands) is None
     with torch.autocast("cpu"):
         assert F.linear(x, w).dtype == torch.bfloat16
+    other = torch.randn(8, 3).t()
+    close(F.linear(other, w), other.double() @ dense64(w).t())
+    close(torch.vmap(lambda x: F.linear(x, w))(x[None]), x.double()[None] @ dense64(w).t())
+    assert F.linear(x, w.requires_grad_()).requires_grad

@@ -1,7 +1,9 @@
 """The launcher of csrc/packed_linear.h."""
 
 import functools
+import math
 import re
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +16,9 @@ from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, declarations
 from sparse_dispatch.lowering.kernels.cpu.panels import lanes_of, with_unit_stride
 from sparse_dispatch.lowering.kernels.cpu.pointwise import step_source, value_source
 from sparse_dispatch.lowering.kernels.reference import packed_linear as reference
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
+PreparedLayer = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 FIELDS = 13
 _NO_MEMORY = 2  # as in the kernel's Status
 
@@ -57,3 +61,20 @@ def packed_linear(
     if status == _NO_MEMORY:
         raise MemoryError(f"packed_linear: no memory for the panels of a {tuple(x.shape)} input")
     return not status
+
+
+def prepared_layer(packed: Tensor, blocks: Sequence[int], like: Tensor, outputs: int) -> PreparedLayer | None:
+    """For contiguous operands that fit the pattern, and inputs of this shape; see Note [Prepared calls]."""
+    (count, height, breadth), (*batch, inputs), dtype = blocks, like.shape, like.dtype
+    if (kernel := _kernel(dtype, height, breadth, IDENTITY)) is None:
+        return None
+    shape, words, samples = (*batch, outputs), packed.numel(), math.prod(batch)
+    strides = torch.empty(shape, device="meta").stride()
+
+    def call(values: Tensor, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        output = empty_on_cpu(shape, strides, dtype)
+        addresses = packed.data_ptr(), values.data_ptr(), 0 if bias is None else bias.data_ptr(), x.data_ptr()
+        sizes = words, count, samples, inputs, outputs, torch.get_num_threads()
+        return None if kernel(*addresses, inputs, 1, output.data_ptr(), *sizes) else output
+
+    return call

@@ -50,9 +50,7 @@ class SparseInput:
 
     def accepts(self, x: object) -> bool:
         return (
-            type(x) is self.signature.kind
-            and Signature.of(x) == self.signature  # type: ignore[arg-type]
-            and (not self.asked_if_coalesced or is_coalesced(x) == self.coalesced)  # type: ignore[arg-type]
+            self.signature.describes(x) and (not self.asked_if_coalesced or is_coalesced(x) == self.coalesced)  # type: ignore[arg-type]
         )
 
     def make_parts(self) -> list[Tensor]:
