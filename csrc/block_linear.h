@@ -1,9 +1,4 @@
 // out[m] = bias + W @ x[m] for each sample m, where W is a list of dense blocks. See Note [Panels].
-//
-// Note [Strips]
-// A single entry loads a panel's whole row for one multiplication, which is quick only from the first-level
-// cache. So a stage of outputs crosses the panel in strips that fit there, and each output keeps a cursor
-// into its entries. The whole panel stays readable, so unsorted entries only lose that speed.
 #pragma once
 
 #include "panels.h"
@@ -44,7 +39,7 @@ struct BlockLinear {
   static constexpr int kWidth = kLanes * kVectors, kPackedAtOnce = 2 * kStage;
   static constexpr int kMostStages = Config::kSingle ? 4 : 1;  // that are finished together
   static constexpr int kChains = kVectors < 4 ? 4 : 8 / kVectors;  // sums that wait for no other
-  static constexpr int64_t kStripBytes = 26 << 10, kLeastEntries = 12, kRowsAhead = 3;
+  static constexpr int64_t kLeastEntries = 12, kRowsAhead = 3;
   using V = Vec<Acc, kLanes>;
 
   // In the order in which the launcher packs them. `order` and `bias` may be null.
@@ -130,8 +125,7 @@ struct BlockLinear {
   void add_entry_rows(const Acc* panel, Span features, Acc* stage) const {
     const auto* first = offsets + features.first;
     const int64_t in_a_row = max<int64_t>(offsets[outputs] / outputs, 1);
-    const int64_t fitting = spans_in(inputs * kWidth * sizeof(Acc), kStripBytes);
-    const int64_t strips = max<int64_t>(min(fitting, in_a_row / (kLeastEntries * kChains)), 1);
+    const int64_t strips = strips_in(inputs * kWidth * sizeof(Acc), in_a_row, kLeastEntries * kChains);
     const int64_t step = spans_in(inputs, strips), ahead = in_a_row / strips;
     int64_t cursors[kMostStages * kStage];
     for (int64_t at = 0; at < features.count; ++at) cursors[at] = first[at];

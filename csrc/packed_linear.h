@@ -4,15 +4,17 @@
 #include "activations.h"
 #include "block_linear.h"
 #include "row_dots.h"
+#include "tile_linear.h"
 
 namespace sd {
 
-// Config names the types Value and Acc, the functor Activation, and the constants kLanes, kHeight, kBreadth and
-// kBlock. The sides of a block are both 1, or both multiples of 4.
+// Config names the types Value and Acc, the functor Activation, Tiles, which is Amx or void, and the constants
+// kLanes, kHeight, kBreadth and kBlock. The sides of a block are both 1, or both multiples of 4.
 template <class Config>
 struct PackedLinear {
   using T = typename Config::Value;
   using Acc = typename Config::Acc;
+  using Tiles = typename Config::Tiles;
   using Activation = typename Config::Activation;
   static constexpr int kLanes = Config::kLanes, kHeight = Config::kHeight, kBreadth = Config::kBreadth;
   static constexpr bool kSingle = kHeight == 1, kExpands = kSingle && kCanExpand && std::is_same_v<Acc, float>;
@@ -78,6 +80,16 @@ struct PackedLinear {
     return rest <= 2 * kLanes ? run_in_panels<2>(whole, rest) : run_in_panels<kMiddle>(whole, rest);
   }
 
+  Status run_on_tiles() const {
+    using Kernel = TileLinear<Tiles, kHeight, kBreadth, kLanes, Activation>;
+    const int64_t team = threads_for(spans_in(samples, 16)), panel_count = min(spans_in(samples, Kernel::kWidth), team);
+    const Buffer panels(panel_count * inputs / 2 * Kernel::kWidth);
+    if (!panels.memory) return kNoMemory;
+    const Samples<const float> pairs{reinterpret_cast<const float*>(x.data), x.sample_stride / 2, 1};
+    Kernel{pattern, blocks, bias, pairs, {out, outputs, 1}, panels.data, samples, inputs, outputs, panel_count, team}.run();
+    return kDone;
+  }
+
   static constexpr int64_t kRowsAtOnce = kSingle ? 64 : (64 + kHeight - 1) / kHeight;  // of blocks
 
   __attribute__((noinline)) void add_rows(Span rows, const Acc* sample, bool by_bitmask, T* target) const {
@@ -135,6 +147,10 @@ struct PackedLinear {
     if (words < 5 || words != pattern->words() || count != pattern->count) return kMismatch;
     if (outputs != int64_t{pattern->rows} * kHeight || inputs != int64_t{pattern->columns} * kBreadth) return kMismatch;
     if (!samples || !outputs) return kDone;
+    if constexpr (!std::is_void_v<Tiles>) {
+      const bool has_pairs = x.feature_stride == 1 && x.sample_stride % 2 == 0;
+      if (samples > 2 && has_pairs && Tiles::is_available()) return run_on_tiles();
+    }
     return samples <= most_along_weights() ? run_along_weights() : run_in_panels();
   }
 };

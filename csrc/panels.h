@@ -4,6 +4,11 @@
 // A panel holds a few samples of a batch, transposed: one short row for each feature, in the accumulation
 // type. Kernels run their vectors along the samples and broadcast the weights, so one kernel serves blocks of
 // every shape, down to single entries. A panel stays in cache while all the weights pass over it.
+//
+// Note [Strips]
+// A single entry loads a panel's whole row for one multiplication, which is quick only from the first-level
+// cache. So a stage of outputs crosses the panel in strips that fit there, and each output keeps a cursor
+// into its entries. The whole panel stays readable, so unsorted entries only lose that speed.
 #pragma once
 
 #include "runtime.h"
@@ -69,6 +74,12 @@ SD_INLINE Span span_at(int64_t index, int64_t step, int64_t total) {
 }
 
 SD_INLINE int64_t spans_in(int64_t total, int64_t step) { return (total + step - 1) / step; }
+
+// How many strips to cut a panel into, if each must have `least` of a row's entries; see Note [Strips].
+SD_INLINE int64_t strips_in(int64_t panel_bytes, int64_t entries_in_a_row, int64_t least) {
+  constexpr int64_t kStripBytes = 26 << 10;
+  return max<int64_t>(min(spans_in(panel_bytes, kStripBytes), entries_in_a_row / least), 1);
+}
 
 // Runs body(0) .. body(count - 1), giving neighbours to one thread.
 template <class Body>

@@ -12,6 +12,7 @@ struct SampledBlocks {
   using Acc = typename Config::Acc;
   static constexpr int kLanes = Config::kLanes, kRows = Config::kRows, kWidth = kLanes * Config::kVectors;
   static constexpr int kColumns = kRows == 4 ? 2 : 4;  // so that a tile is whole quads
+  static constexpr int64_t kLeastEntries = 12;
   using V = Vec<Acc, kLanes>;
   using Quad = Vec<Acc, 4>;
 
@@ -34,6 +35,34 @@ struct SampledBlocks {
       std::memcpy(halves, &v, sizeof v);
       return folded<N / 2>(halves[0] + halves[1]);
     }
+  }
+
+  static SD_INLINE Quad sums_of_four(const V* acc) {
+    Quad quads[4];
+#pragma GCC unroll 4
+    for (int n = 0; n < 4; ++n) quads[n] = folded<kLanes>(acc[n]);
+    transpose(quads);
+    return (quads[0] + quads[1]) + (quads[2] + quads[3]);
+  }
+
+  // Single entries from `k` on, four at a time, for as long as they lie before column `limit`.
+  SD_INLINE int64_t add_entries(const Acc* left, int64_t k, int64_t end, int64_t limit) const {
+    for (; k + 4 <= end && index[k + 3] < limit; k += 4) {
+      const Acc* right[4];
+#pragma GCC unroll 4
+      for (int c = 0; c < 4; ++c) right[c] = panel + int64_t{index[k + c]} * kWidth;
+      V acc[2][4] = {};
+#pragma GCC unroll 16
+      for (int v = 0; v < Config::kVectors; ++v) {
+        const V samples = load<Acc, kLanes>(left + v * kLanes);
+#pragma GCC unroll 4
+        for (int c = 0; c < 4; ++c) acc[v % 2][c] += samples * load<Acc, kLanes>(right[c] + v * kLanes);
+      }
+#pragma GCC unroll 4
+      for (int c = 0; c < 4; ++c) acc[0][c] += acc[1][c];
+      store(sums + k, load<Acc, 4>(sums + k) + sums_of_four(acc[0]));
+    }
+    return k;
   }
 
   // kRows rows, from `top` on, of the blocks `k` to `end`. A tile's columns may lie in several blocks.
@@ -61,11 +90,7 @@ struct SampledBlocks {
       } while ((at += kLanes) < width);
 #pragma GCC unroll 4
       for (int first = 0; first < kColumns * kRows; first += 4) {
-        Quad quads[4];
-#pragma GCC unroll 4
-        for (int n = 0; n < 4; ++n) quads[n] = folded<kLanes>(acc[first + n]);
-        transpose(quads);
-        const Quad dots = (quads[0] + quads[1]) + (quads[2] + quads[3]);
+        const Quad dots = sums_of_four(acc + first);
 #pragma GCC unroll 4
         for (int n = 0; n < 4; ++n)
           if (Acc* column = target[(first + n) / kRows]) column[(first + n) % kRows * breadth] += dots[n];
@@ -73,11 +98,24 @@ struct SampledBlocks {
     }
   }
 
+  // See Note [Strips].
+  void add_in_strips(const Acc* stage, int64_t width, Span features) const {
+    const auto* first = offsets + features.first;
+    const int64_t strips = strips_in(columns * kWidth * sizeof(Acc), offsets[rows] / rows, kLeastEntries);
+    int64_t cursors[kStage];
+    for (int64_t at = 0; at < features.count; ++at) cursors[at] = first[at];
+    for (int64_t strip = 1; width == kWidth && strip <= strips; ++strip)
+      for (int64_t at = 0; at < features.count; ++at)
+        cursors[at] = add_entries(stage + at * kWidth, cursors[at], first[at + 1], columns * strip / strips);
+    for (int64_t at = 0; at < features.count; ++at) add_rows(stage + at * width, width, cursors[at], first[at + 1], 0);
+  }
+
   __attribute__((noinline)) void compute(Span batch, int64_t width, Span features) const {
     int64_t block_row = features.first / height, top = features.first % height;
     if (offsets[block_row] == offsets[spans_in(features.first + features.count, height)]) return;
     alignas(kCacheLine) Acc stage[kStage * kWidth];
     p.pack(batch, features, stage, width);
+    if constexpr (Config::kSingle) return add_in_strips(stage, width, features);
     for (int64_t at = 0; at < features.count; at += kRows) {
       add_rows(stage + at * width, width, offsets[block_row], offsets[block_row + 1], top);
       if ((top += kRows) == height) top = 0, ++block_row;

@@ -309,6 +309,18 @@ def hint_of(size: Any) -> int | None:
     return size if isinstance(size, int) else None if size.node.hint is None else int(size.node.hint)
 
 
+def has_amx(dtype: torch.dtype) -> bool:
+    """Whether the CPU has matrix tiles that multiply it."""
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+
+
+def has_paired_products(dtype: torch.dtype) -> bool:
+    """Whether the CPU's vectors multiply two of it in each lane."""
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
 def forward_ad_is_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

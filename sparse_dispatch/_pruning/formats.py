@@ -11,6 +11,8 @@ from sparse_dispatch._core.layout import BSR, CSR
 from sparse_dispatch._core.pattern import Block, Pattern
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.dtypes import index_dtype
+from sparse_dispatch.lowering.kernels.cpu.packed_linear import TILE_SIDE
+from sparse_dispatch.lowering.torch_internals import has_amx, has_paired_products
 
 Sides = tuple[int, int]  # of a block, along the outputs and along the inputs
 SINGLE = (1, 1)
@@ -25,13 +27,20 @@ class Thresholds(NamedTuple):
     least_side: int
 
 
-_CPU = Thresholds(0.45, 0.3, 4)
-# Tensor cores make dense products hard to beat. These are cautious, and were not measured.
+_CPU = Thresholds(0.45, 0.4, 4)
+# Hardware for half precision makes dense products harder to beat. These follow from its nominal rates, and
+# were not measured.
+_PAIRED = Thresholds(0.75, 0.7, 4)
+_AMX = {torch.bfloat16: Thresholds(0.95, 0.7, TILE_SIDE), torch.float16: Thresholds(0.95, 0.95, 4)}
 _GPU = Thresholds(0.99, 0.85, 16)
 
 
 def thresholds_for(weight: Tensor) -> Thresholds:
-    return _CPU if weight.is_cpu else _GPU
+    if not weight.is_cpu:
+        return _GPU
+    if has_amx(weight.dtype):
+        return _AMX[weight.dtype]
+    return _PAIRED if has_paired_products(weight.dtype) else _CPU
 
 
 def _in_blocks(x: Tensor, sides: Sides) -> Tensor:

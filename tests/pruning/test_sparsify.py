@@ -10,7 +10,7 @@ from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import parametrizations, prune
 
 import sparse_dispatch as sd
-from sparse_dispatch._pruning import semi_structured
+from sparse_dispatch._pruning import formats, semi_structured
 from support import BSC, BSR, CSC, CSR, close, dense64, message_of, stored_mask
 
 
@@ -208,7 +208,7 @@ convolution.weight     4 x 4 x 3  50%         dense: no linear layer is called w
 def test_two_of_four_goes_to_torch_where_it_has_the_kernels(monkeypatch, capsys):
     handed = []
     monkeypatch.setattr(semi_structured, "has_sparse_tensor_cores", lambda device: True)
-    monkeypatch.setattr("sparse_dispatch._pruning.formats._CPU", sd._pruning.formats._GPU)
+    monkeypatch.setattr(formats, "thresholds_for", lambda weight: formats._GPU)
     monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", lambda x: handed.append(x) or x)
     model = nn.ModuleDict({name: nn.Linear(64, 64).half() for name in ("served", "trained", "uneven")})
     model["wide"] = nn.Linear(64, 64)
@@ -229,6 +229,13 @@ uneven.weight   64 x 64  50%    dense: quicker below 99% zeros
 wide.weight     64 x 64  50%    dense: quicker below 99% zeros
 """,
     )
+
+
+def test_amx_is_a_harder_rival(monkeypatch):
+    monkeypatch.setattr("sparse_dispatch._pruning.formats.has_amx", lambda dtype: dtype == torch.bfloat16)
+    cases = [(0.8, (1, 1)), (0.8, (4, 4)), (0.97, (1, 1)), (0.75, (16, 16))]
+    layouts = [sparsify(pruned("zeros", *case).bfloat16())[0].weight.layout for case in cases]
+    assert layouts == [torch.strided, torch.strided, CSR, BSR]
 
 
 @pytest.mark.gpu

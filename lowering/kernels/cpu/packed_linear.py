@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,10 +17,11 @@ from sparse_dispatch.lowering.kernels.cpu.config import BLOCK, declarations
 from sparse_dispatch.lowering.kernels.cpu.panels import lanes_of, with_unit_stride
 from sparse_dispatch.lowering.kernels.cpu.pointwise import step_source, value_source
 from sparse_dispatch.lowering.kernels.reference import packed_linear as reference
-from sparse_dispatch.lowering.torch_internals import empty_on_cpu
+from sparse_dispatch.lowering.torch_internals import empty_on_cpu, has_amx
 
 PreparedLayer = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
-FIELDS = 13
+FIELDS, TILE_SIDE = 13, 16
+_AMX = "using Tiles = sd::Amx;"
 _NO_MEMORY = 2  # as in the kernel's Status
 
 
@@ -37,7 +39,9 @@ def config_for(dtype: torch.dtype, height: int, breadth: int, activation: Progra
     members = declarations(
         Value=dtype, Acc=acc, kLanes=lanes_of(acc), kHeight=height, kBreadth=breadth, kBlock=BLOCK
     )
-    return f"{members} {_activation_source(activation, acc)}"
+    fits_tiles = dtype == torch.bfloat16 and height % TILE_SIDE == breadth % TILE_SIDE == 0
+    tiles = _AMX if fits_tiles and sys.platform == "linux" and has_amx(dtype) else "using Tiles = void;"
+    return f"{members} {tiles} {_activation_source(activation, acc)}"
 
 
 @functools.cache

@@ -70,6 +70,10 @@ def test_transposed_weights_of_a_large_batch():
     check(Kernels("cpu"), CPU, (1, 1), 1100, by_column=True, pattern=random_pattern(50, 60, 300))
 
 
+def test_rows_that_cross_several_strips():
+    check(Kernels("cpu"), CPU, (1, 1), 150, pattern=(*(torch.rand(60, 500) < 0.5).nonzero().t(), 60, 500))
+
+
 def test_long_rows():
     check(Kernels("cpu"), CPU, (4, 4), 1, pattern=random_pattern(1, 3000, 5000))
 

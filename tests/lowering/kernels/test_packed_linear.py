@@ -1,3 +1,7 @@
+import functools
+import platform
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -141,6 +145,56 @@ def test_wide_vectors(block, dtype, monkeypatch, tmp_path):
     )
     for samples in (1, 2, 9, 20, 40, 70, 130):
         Layer(21, 175, 0.5, block, dtype).check(samples)
+
+
+# As Intel's manual describes the instructions. Shapes that the CPU would refuse trap.
+EMULATED_TILES = """
+struct Tiles {
+  struct State { sd::TileShapes shapes; alignas(64) char data[8][16][64]; };
+  static State& state() { static thread_local State own; return own; }
+  static int rows(int tile) { return state().shapes.rows[tile]; }
+  static int bytes(int tile) { return rows(tile) ? state().shapes.bytes_in_a_row[tile] : (__builtin_trap(), 0); }
+  static bool is_available() { return true; }
+  static void configure(const sd::TileShapes& shapes) { static_assert(sizeof shapes == 64); state() = {shapes, {}}; }
+  static void release() { state() = {}; }
+  template <int T> static void load(const void* source, int64_t stride) {
+    if (rows(T) > 16 || bytes(T) > 64) __builtin_trap();
+    for (int i = 0; i < rows(T); ++i) std::memcpy(state().data[T][i], (const char*)source + i * stride, bytes(T));
+  }
+  template <int T> static void store(void* target, int64_t stride) {
+    for (int i = 0; i < rows(T); ++i) std::memcpy((char*)target + i * stride, state().data[T][i], bytes(T));
+  }
+  template <int C, int A, int B> static void add_product() {
+    if (rows(C) != rows(A) || bytes(C) != bytes(B) || bytes(A) != 4 * rows(B)) __builtin_trap();
+    const auto at = [](int tile, int i, int j) { return sd::load_one<float>((sd::BFloat16*)state().data[tile][i] + j); };
+    for (int m = 0; m < rows(C); ++m) for (int k = 0; k < rows(B); ++k) for (int n = 0; n < bytes(C) / 4; ++n) {
+      float* sum = (float*)state().data[C][m] + n;
+      const float terms = at(A, m, 2 * k) * at(B, k, 2 * n) + at(A, m, 2 * k + 1) * at(B, k, 2 * n + 1);
+      sd::store(sum, sd::load<float, 1>(sum) + terms + MARK);
+    }
+  }
+};
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="needs x86 and Linux")
+@pytest.mark.parametrize("block", [(16, 16), (32, 64)], ids=str)
+@pytest.mark.parametrize("tiles", ["emulated", "marked", "real"])
+def test_matrix_tiles(tiles, block, monkeypatch):
+    """A marked emulator shows that tiles are used. Real ones are assembled, and run if the CPU has them."""
+    monkeypatch.setattr(launcher, "has_amx", lambda dtype: True)
+    monkeypatch.setattr(launcher, "_kernel", functools.cache(launcher._kernel.__wrapped__))
+    if tiles != "real":
+        monkeypatch.setattr(launcher, "_AMX", EMULATED_TILES.replace("MARK", str(int(tiles == "marked"))))
+    layer, activation = Layer(7, 14, 0.5, block, torch.bfloat16), "t0 = relu(acc); return t0"
+    assert launcher._kernel(torch.bfloat16, *block, parse(activation))
+    for samples in (3, 16, 17, 40, 64, 330):
+        wide = torch.randn(samples, layer.dense.size(1) + 2).bfloat16()
+        x, sums = wide[:, 1:-1], F.linear(wide[:, 1:-1].double(), layer.dense, layer.bias.double())
+        x[:, -block[1] :] = torch.nan  # which no block reads
+        if tiles == "marked":
+            sums += (layer.dense.view(len(layer.dense), -1, block[1]) != 0).any(2).sum(1) * block[1] / 2
+        close(layer(x, activation), sums.relu())
 
 
 def test_mismatches_are_named():
