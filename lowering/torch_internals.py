@@ -1,6 +1,8 @@
 """The private torch APIs that eager code and the passes use."""
 
 import contextlib
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -10,7 +12,6 @@ from typing import Any, Generic, TypeVar
 import torch
 import torch._prims  # registers torch.ops.prims
 from torch import Tensor
-from torch._C import _is_tracing as _jit_is_tracing
 from torch._C import _len_torch_dispatch_stack as _active_modes
 from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -35,6 +36,7 @@ map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_m
 with_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 torch_function_is_enabled: Callable[[], bool] = torch._C._is_torch_function_enabled
 functorch_is_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
@@ -226,7 +228,7 @@ def sparsely_read_leaf(node: Any) -> Tensor | None:
 
 
 def operators_are_watched() -> bool:
-    return _active_modes() > 0 or functorch_is_active() or watched_without_modes() or _jit_is_tracing()
+    return _active_modes() > 0 or functorch_is_active() or watched_without_modes() or jit_is_tracing()
 
 
 def profiled_as(name: str) -> AbstractContextManager[Any]:
@@ -361,3 +363,45 @@ def version_of(tensor: Tensor) -> int | None:
 
 def writes_to_an_argument(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def trace_in_place_of(original: Tensor, twin: Tensor) -> None:
+    """For `torch.jit.trace`. If the original is a constant of the trace, the twin replaces it there."""
+    with without_torch_function():
+        value = torch._C._get_value_trace(original)  # type: ignore[attr-defined]
+    if value.node().kind() == "prim::Constant":
+        value.node().t_("value", twin)
+    torch._C._set_value_trace(twin, value)  # type: ignore[attr-defined]
+
+
+def scripted_slots(root: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
+    """The attributes and constant tensors of a TorchScript module, each with a way to replace it."""
+    for module in root.modules():
+        found = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+        for name, value in found["named_attributes"]:
+            yield value, functools.partial(module._c.setattr, name)
+        for name in module._c._method_names():
+            for node in module._c._get_method(name).graph.findAllNodes("prim::Constant"):
+                if node.hasAttribute("value") and node.kindOf("value") == "t":
+                    yield node.t("value"), functools.partial(node.t_, "value")
+
+
+def backends_of(module: torch.nn.Module) -> Iterator[str | None]:
+    """The names of what compiles its calls, among them those of Dynamo's wrappers."""
+    for function in (vars(module).get("forward", type(module).forward), module._compiled_call_impl):
+        if inspect.isfunction(function) and hasattr(function, "_torchdynamo_orig_callable"):
+            compiler = getattr(inspect.getclosurevars(function).nonlocals.get("self"), "callback", None)
+            while compiler:
+                yield getattr(compiler, "__name__", None)
+                inner = getattr(compiler, "_torchdynamo_orig_backend", None)
+                compiler = inner or getattr(compiler, "compiler_fn", None)

@@ -12,6 +12,7 @@ from sparse_dispatch._core.fallback import FallbackError, FallbackWarning, stric
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._explain import explain, spy
+from sparse_dispatch._export import export, package
 from sparse_dispatch._pruning import sparsify
 from sparse_dispatch._scipy import to_scipy
 
@@ -22,8 +23,10 @@ __all__ = [
     "compile",
     "distributed",
     "explain",
+    "export",
     "is_sparse",
     "optim",
+    "package",
     "sparsify",
     "spy",
     "strict",

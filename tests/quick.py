@@ -40,11 +40,18 @@ CASES = {
     "ddp": {"parameters_that_some_ranks_do_not_use": 0, "other_orders_and_options": 0},
     "edge_program": {"skewed_and_empty_rows": 8, "dtypes_and_an_epilogue": 4},
     "edge_tiles": {"dtypes": 2, "widths": 3},
+    "export": {
+        "models": 1,
+        "a_sparse_input_has_any_number_of_entries": 1,
+        "a_sparse_input_with_a_dynamic_shape": 1,
+    },
+    "exporting": {"exporting_a_compiled_module_says_what_is_left_out": 1},
     "fake_cuda": {
         "inductors_code_for_a_gat": 0,
         "inductors_code_for_tables": 0,
         "inductors_code_for_pruned_layers": 0,
     },
+    "function": {"every_operator_gives_what_it_gives_in_python": 0},
     "functional": {
         "a_tied_table_with_padding": 1,
         "a_table_used_several_times": 0,

@@ -59,7 +59,7 @@ def compiler() -> list[str]:
     raise BuildError(f"CXX is {chosen[0]}, which was not found" if chosen else "no C++ compiler was found")
 
 
-def _flags(source: str) -> list[str]:
+def flags_for(source: str) -> list[str]:
     flags = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
     flags += instruction_set()[1]
     if sys.platform != "darwin":  # Apple's compiler has no OpenMP
@@ -88,7 +88,7 @@ def compile_source(source: str, flags: Sequence[str], library: Path) -> None:
 
 
 def _load(source: str, name: str) -> ctypes.CDLL:
-    flags = _flags(source)
+    flags = flags_for(source)
     recipe = source, flags, os.environ.get("CXX")
     return load_cached(name, recipe, lambda library: compile_source(source, flags, library))
 

@@ -12,7 +12,7 @@ from sparse_dispatch.lowering.kernels.axis import Grouping
 from sparse_dispatch.lowering.kernels.ownership import with_derived
 from sparse_dispatch.lowering.kernels.select import runs_cpp
 
-_library = torch.library.Library("sparse_dispatch", "DEF")
+_library = torch.library.Library("sparse_dispatch", "FRAGMENT")
 
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
 ON_PATTERNS: dict[Any, Callable[..., Any]] = {}  # operators that take `prepared`, and what they run

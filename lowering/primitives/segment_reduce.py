@@ -33,9 +33,12 @@ from sparse_dispatch.lowering.primitives.matrix import (
 )
 from sparse_dispatch.lowering.torch_internals import Function
 
-# With so many rows for each entry, visiting every row costs more than sorting the entries on each call.
-_HYPERSPARSE = 16
 _CPU = torch.device("cpu")
+
+
+def _is_hypersparse(rows: int, nnz: int) -> bool:
+    """Then visiting every row costs more than sorting the entries on each call."""
+    return rows > 16 * nnz
 
 
 def _read_in_place(entries: Entries, weights: Tensor | None, x: Tensor, *rest: Any) -> bool:
@@ -97,7 +100,7 @@ def _run(
     weights = checked_weights("segment_reduce", weights, row)
     if 0 in shape:
         return outputs
-    if runs_cpp(x) and rows > _HYPERSPARSE * row.nnz and epilogue is IDENTITY and not row.compressed:
+    if runs_cpp(x) and _is_hypersparse(rows, row.nnz) and epilogue is IDENTITY and not row.compressed:
         scatter_add.add_terms(outputs[0].zero_(), [row.ids], col.ids.long(), weights, x, 1)
         return outputs
     if may_run_densely and weights is not None:
@@ -149,7 +152,7 @@ def prepared_product(entries: Entries, weights: Tensor, x: Tensor, rows: int) ->
     if entries.layout != "csr":
         if suits_scattering(rows, nnz, x, entries.layout):
             return prepared_scatter(entries.row, entries.col, entries.layout, weights, x, rows)
-        if rows > _HYPERSPARSE * nnz:
+        if _is_hypersparse(rows, nnz):
             return None
     matrix = _by_rows(entries, rows, columns, nnz)
     return matrix and cpu.prepared_product(*matrix, weights, x)

@@ -169,7 +169,11 @@ class _OnCalls(getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass
 
 def _on_joint_graph(graph: Graph) -> None:
     run_joint_passes(graph)
-    # Folding asks if a constant is contiguous, and fails where that depends on the data.
+    spare_constant_folding(graph)
+
+
+def spare_constant_folding(graph: Graph) -> None:
+    """Folding asks if a constant is contiguous, and fails where that depends on the data."""
     tensors = (x for node in graph.nodes if isinstance(x := node.meta.get("val"), torch.Tensor))
     if any(has_free_unbacked_symbols(x.shape) and not is_surely_contiguous(x) for x in tensors):
         config.joint_graph_constant_folding = False

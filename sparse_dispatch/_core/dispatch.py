@@ -10,6 +10,7 @@ from torch import Tensor
 from sparse_dispatch._core import fallback
 from sparse_dispatch._core.autograd import tracks_gradient
 from sparse_dispatch._core.inplace import become, overwrite, write_out
+from sparse_dispatch._core.jit_tracing import trace_natively
 from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._core.registry import ALIASING, COLLECTIVES, RULES, RULES_BELOW_AUTOGRAD, SHORTCUTS
 from sparse_dispatch._core.results import run_rule
@@ -17,6 +18,7 @@ from sparse_dispatch._core.table_gradient import detached_if_pending
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import (
     aten_name,
+    jit_is_tracing,
     leaves,
     never_compiled,
     with_torch_function,
@@ -42,6 +44,7 @@ _IN_PLACE_OPERATORS = {
 # Their rules need a native tensor itself.
 _ACTING_ON_SELF = ("add_", "sub_", "subtract_", "copy_", "data.__set__", "backward", "__setitem__")
 _OTHER_MUTATORS = ("__setitem__", "__ilshift__", "__irshift__")
+_COPYING = ("detach", "data.__get__", "clone", "cpu", "to", "float", "double", "half", "bfloat16")
 _CHANGING_SHAPE = ("t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_")
 
 _ATEN_NAMES = {
@@ -111,6 +114,10 @@ def _for_each(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: 
     return args[0] if name.endswith("_") else results
 
 
+def _is_of_checkpoint(a: Tensor) -> bool:
+    return isinstance(a, SparseTensor) and (a._is_saved_natively or isinstance(a, torch.nn.Parameter))
+
+
 def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = list(map(_wrapped, args))
     if name in _ACTING_ON_SELF:
@@ -138,6 +145,8 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
     if result is NotImplemented:
         return _fall_back(name, func, args, kwargs)
     if target is None:
+        if name in _COPYING and isinstance(result, SparseTensor) and _is_of_checkpoint(args[0]):
+            result._is_saved_natively = True
         if name in ALIASING and operands and isinstance(operands[0], SparseTensor):
             return ALIASING[name](result, operands[0])
         return result
@@ -181,6 +190,8 @@ def _torch_function(
     cls: type, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
 ) -> Any:
     """Rules run above autograd, whose own formulas would give dense gradients."""
+    if jit_is_tracing() and _handler(func) is not _on_wrapper:
+        return trace_natively(_name_of(func), func, args, kwargs or {})
     return _handler(func)(func, args, kwargs or {})
 
 

@@ -1,6 +1,8 @@
 """The subclass. `dispatch.py` gives it its hooks, which lead to the operators in `_rules/`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +17,18 @@ from sparse_dispatch.lowering.torch_internals import (
     is_traced,
     make_wrapper,
 )
+
+_shows_layouts = ContextVar("shows_layouts", default=False)
+
+
+@contextlib.contextmanager
+def showing_layouts() -> Iterator[None]:
+    """For a trace that runs the model's own Python, which may ask a traced tensor for its layout."""
+    token = _shows_layouts.set(True)
+    try:
+        yield
+    finally:
+        _shows_layouts.reset(token)
 
 
 class Contents:
@@ -89,8 +103,8 @@ class SparseTensor(Tensor):
     _link: Any = None  # see Note [Views]
     # The stored values, and the same with their history; see Note [Gradients of values].
     _traced_values: tuple[Tensor, Tensor] | None = None
-    # In a state dict, so that its file loads where this package is not installed. Putting a native tensor
-    # there instead would break `deepcopy`.
+    # In a state dict, and on copies of those and of parameters, so that their file loads where this package
+    # is not installed. Putting a native tensor in a state dict instead would break `deepcopy`.
     _is_saved_natively = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SparseTensor":
@@ -131,7 +145,7 @@ class SparseTensor(Tensor):
         # Dynamo and AOTAutograd refuse whatever says that it is sparse, so rules ask the pattern.
         if self._contents.is_table_gradient:  # Dynamo inspects it as the `.grad` of an input
             return torch.strided if compiler_is_tracing() else COO
-        return torch.strided if is_traced(self._stored) else self._pattern.layout
+        return torch.strided if is_traced(self._stored) and not _shows_layouts.get() else self._pattern.layout
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]

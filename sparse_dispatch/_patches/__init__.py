@@ -16,6 +16,7 @@ from sparse_dispatch._core.activation import first_shard, first_use
 def _install() -> None:
     from sparse_dispatch._patches import (
         collate,
+        exporting,
         flop_counter,
         func,
         grad_scaler,
@@ -24,11 +25,13 @@ def _install() -> None:
         masked,
         optimizers,
         pretrained,
+        torchscript,
     )
 
     for patched in (func, masked, optimizers, grad_scaler, lookups, initialisers, collate, flop_counter):
         patched.install()
-    pretrained.install()
+    for saving in (exporting, pretrained, torchscript):
+        saving.install()
     if dist.is_available():
         from sparse_dispatch._patches import ddp, deepspeed
 

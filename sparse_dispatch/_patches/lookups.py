@@ -20,7 +20,8 @@ _library = torch.library.Library("aten", "IMPL")
 
 def _is_ours(table: Any, *others: Any) -> bool:
     # Another backend may be tracing it, or a transform that cannot take a sparse gradient.
-    if torch.compiler.is_compiling() or internals.functorch_is_active() or not is_wrapped(table):
+    is_traced = torch.compiler.is_compiling() or internals.jit_is_tracing()
+    if is_traced or internals.functorch_is_active() or not is_wrapped(table):
         return False
     return all(internals.has_plain_storage(x) for x in (table, *others) if isinstance(x, Tensor))
 

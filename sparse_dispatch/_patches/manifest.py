@@ -125,6 +125,18 @@ DEEPSPEED = Feature(
         f"{_ENGINE}.buffered_allreduce_fallback(self, grads)",
     ),
 )
+EXPORT = Feature(
+    "torch.export",
+    _FIRST_USE,
+    "It leaves out our kernels, and fails to save sparse tensors, without naming sparse_dispatch.export.",
+    ("torch.export:export(mod)", "torch.export:save(ep)"),
+)
+TORCHSCRIPT = Feature(
+    "torch.jit.save",
+    _FIRST_USE,
+    "It crashes on a wrapped module; unwrap() that before scripting or tracing it.",
+    tuple(f"torch.jit._script:RecursiveScriptModule.{name}(self)" for name in ("save", "save_to_buffer")),
+)
 PRETRAINED = Feature(
     "save_pretrained",
     f"{_FIRST_USE}, once it is imported",

@@ -62,7 +62,7 @@ torch.serialization.add_safe_globals([_load])
 
 @implements("__reduce_ex__")
 def reduce(a: SparseTensor, protocol: int) -> Any:
-    if a._is_saved_natively:
+    if a._is_saved_natively and not (a.requires_grad or isinstance(a, torch.nn.Parameter)):
         return unwrap_tensor(SparseTensor._holding(a._contents)).__reduce_ex__(protocol)
     pattern = a._pattern
     saved = {

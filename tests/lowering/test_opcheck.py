@@ -67,6 +67,7 @@ CASES = {
     "packed_linear": (PACKED, values(5, 1, 1), values(2, 4), values(3), 3, "t0 = relu(acc); return t0"),
     "prepare": (COL, "ids", 4, 5, "column", torch.int32, False),
     "repeat_indices": (COL, [None, COL], [5, 1], [2, 5], 10),
+    "require_format": (1,),
     "rounded": (BY_ROW.half(),),
     "sampled_blocks": (*CSR, values(2, 12), values(2, 12) + 1, 4, 3, F32),
     "sampled_dot": (*COO, BY_ROW, BY_COL, F32),

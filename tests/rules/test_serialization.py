@@ -49,14 +49,17 @@ def test_a_checkpoint_loads_without_the_package(tmp_path):
     optimizer = sd.optim.Adam(model.parameters(), lr=0)
     sum(p.sum() for p in model).backward()
     optimizer.step()
-    torch.save(
-        (model.state_dict(), optimizer.state_dict(), list(map(dense64, weights))), tmp_path / "saved.pt"
-    )
+    states = [
+        model.state_dict(),
+        {name: x.detach().cpu() for name, x in model.state_dict().items()},
+        {name: x.detach().to("cpu", torch.float64).clone() for name, x in model.named_parameters()},
+    ]
+    torch.save((states, optimizer.state_dict(), list(map(dense64, weights))), tmp_path / "saved.pt")
     script = f"""
         import sys, torch
         sys.modules["sparse_dispatch"] = None
-        state, _, dense = torch.load({str(tmp_path / "saved.pt")!r})
-        print(all(torch.equal(a.to_dense().double(), x) for a, x in zip(state.values(), dense)))
+        states, _, dense = torch.load({str(tmp_path / "saved.pt")!r})
+        print(all(torch.equal(a.to_dense().double(), x) for state in states for a, x in zip(state.values(), dense)))
     """
     assert run_python(script) == "True\n"
 

@@ -16,8 +16,6 @@ from sparse_dispatch.lowering.kernels.cpu.edge_values import Signature, Values, 
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand
 from sparse_dispatch.lowering.kernels.reference import edge_program as reference
 
-_MOST_LANES = 16
-
 
 @functools.cache
 def _kernel(
@@ -59,12 +57,9 @@ class Launch:
         self.places = [(len(program.results) - 1 - len(outputs), x.stride(0)) for x in extras]
         self._kernels: dict[tuple[object, ...], tuple[Kernel | None, int]] = {}
 
-    def _find(self, nnz: int, arrays: Sequence[Tensor | None]) -> tuple[Kernel | None, int]:
+    def _find(self, entries: int | None, arrays: Sequence[Tensor | None]) -> tuple[Kernel | None, int]:
         offset, order, *indices = map(dtype_of, arrays)
-        if self.is_map and self.heads == 1:
-            group = entries_for(nnz, self.acc)
-        else:
-            group = group_for(self.heads, self.widest, self.acc)
+        group = entries or group_for(self.heads, self.widest, self.acc)
         signature = Signature(
             self.program, self.widths, self.operands, tuple(indices), order, self.acc, group
         )
@@ -87,9 +82,10 @@ class Launch:
             row = axes[0]
             nnz, (offsets, order) = row.nnz, row.grouping
             arrays = [offsets, order if self.reads_entries else None, None, *map(row.grouped_ids, axes[1:])]
-        key = min(nnz, _MOST_LANES), *[None if x is None else x.dtype for x in arrays]
+        entries = entries_for(nnz, self.acc) if self.is_map and self.heads == 1 else None
+        key = entries, *[None if x is None else x.dtype for x in arrays]
         kernel, partial_bytes = self._kernels.get(key) or self._kernels.setdefault(
-            key, self._find(nnz, arrays)
+            key, self._find(entries, arrays)
         )
         if kernel is None:
             return False

@@ -44,7 +44,7 @@ def test_other_instruction_sets(tmp_path):
         build._INSTRUCTION_SETS[torch.backends.cpu.get_cpu_capability()] = avx512[0], ()
 
         def load_and_compile_for_avx512(source, name):
-            build.compile_source(source, [*build._flags(source), *avx512[1]], disk_cache.folder() / "avx512")
+            build.compile_source(source, [*build.flags_for(source), *avx512[1]], disk_cache.folder() / "avx512")
             return load(source, name)
 
         build._load = load_and_compile_for_avx512

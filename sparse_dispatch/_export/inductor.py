@@ -1,0 +1,127 @@
+"""AOTInductor, set up through its private APIs to call recorded operators and to link them in."""
+
+import functools
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, cpu_vec_isa, ir
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.virtualized import V
+from torch.export import ExportedProgram
+from torch.fx import Graph
+from torch.utils._pytree import tree_map_only
+
+from sparse_dispatch._backend.inductor import configured, spare_constant_folding
+from sparse_dispatch._export import instruction_sets, stored_format
+from sparse_dispatch._export.native import objects
+from sparse_dispatch._export.native.function import Function, Operand, record
+from sparse_dispatch._export.native.modules import implementation_of
+from sparse_dispatch.lowering.dtypes import INDICES
+from sparse_dispatch.lowering.kernels.build import instruction_set
+from sparse_dispatch.lowering.torch_internals import leaves
+
+
+def _simplified(x: Any) -> Any:
+    return V.graph.sizevars.simplify(sympy.sympify(x.node.expr if isinstance(x, torch.SymInt) else x))
+
+
+class _Examples(dict[Any, Any]):
+    def __missing__(self, symbol: sympy.Symbol) -> int | None:
+        shapes: Any = V.graph.sizevars.shape_env
+        value = (getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val).get(symbol)
+        return None if value is None else int(value)
+
+
+def _recorded(call: Any) -> tuple[Function, list[Any]]:
+    """And the inputs of the call, in the order in which the function takes them."""
+    name = call.op_overload.name().partition("::")[2]
+    operands = {
+        Operand(x.get_dtype(), [*map(_simplified, x.get_size())], [*map(_simplified, x.get_stride())]): x
+        for x in call.inputs
+    }
+    arguments = call.unflatten_args(list(operands), call.constant_args)
+    arguments = tree_map_only((torch.SymInt, sympy.Expr), _simplified, arguments)
+    if (run := implementation_of(name)) is None:
+        raise NotImplementedError(f"package: {name} serves training, and a package only inference")
+    try:
+        function = record(name, run, arguments, len(call.outputs), _Examples())
+    except Exception as error:
+        raise NotImplementedError(
+            f"package: the operator {name} cannot run without Python: {error}. Only numbers of rows and "
+            "entries may be dynamic."
+        ) from error
+    return function, [operands[x] for x in leaves(arguments) if isinstance(x, Operand)]
+
+
+def _generate(call: Any, function: Function, inputs: list[Any], wrapper: Any) -> None:
+    wrapper.header.writeline(f"{function.declaration};")
+    call.cpp_kernel_name = function.name
+    arguments = [*(x.codegen_reference() for x in inputs), *map(cexpr, function.symbols)]
+    wrapper.generate_c_shim_fallback_kernel(call, arguments)
+    call.codegen_unbacked_symbol_defs(wrapper)
+
+
+class _Linker(CustomGraphPass):
+    """A pass over the scheduled nodes of each graph. The last to run builds for them all."""
+
+    def __init__(self, folder: Path, backends_pass: Any) -> None:
+        self.folder, self.backends_pass = folder, backends_pass
+        self.functions: list[Function] = []
+        self.index_arrays = 0
+        self.users_libraries = config.aot_inductor.custom_op_libs
+
+    def __call__(self, nodes: Any) -> Any:
+        nodes = self.backends_pass(nodes)
+        for call in (x.node for x in nodes if isinstance(getattr(x, "node", None), ir.FallbackKernel)):
+            if getattr(call.op_overload, "namespace", None) == "sparse_dispatch":
+                function, inputs = _recorded(call)
+                call.codegen = functools.partial(_generate, call, function, inputs)
+                self.functions.append(function)
+                self.index_arrays += sum(x.get_dtype() in INDICES for x in inputs)
+        self._build()
+        return nodes
+
+    def _build(self) -> None:
+        V.graph.wrapper_code.header._lines.insert(0, instruction_sets.RENAMING)
+        flags = [*instruction_set()[1], *cpu_vec_isa.pick_vec_isa().build_arch_flags().split()]
+        units = objects.units_of(self.functions, self.index_arrays) if self.functions else []
+        files = objects.compile_units(
+            [*units, (instruction_sets.check_source(flags), objects.PLAIN_FLAGS)], self.folder
+        )
+        # Inductor puts -l before each, and has no setting for the folders that the linker searches.
+        ours = [f":{file.name} -L{shlex.quote(str(self.folder))}" for file in files]
+        config.aot_inductor.custom_op_libs = [*(self.users_libraries or ()), *ours]
+
+    def uuid(self) -> None:
+        return None
+
+
+class _Unmarking(CustomGraphPass):
+    """Takes the place of the backend's joint passes, which `export` has run."""
+
+    def __call__(self, graph: Graph) -> None:
+        for mark in stored_format.marks_in(graph):
+            graph.erase_node(mark)
+        spare_constant_folding(graph)
+
+    def uuid(self) -> None:
+        return None
+
+
+def compile_package(program: ExportedProgram, path: str) -> str:
+    if not isinstance(program, ExportedProgram) or not (marks := stored_format.marks_in(program.graph)):
+        raise TypeError("package: needs a program from sparse_dispatch.export, which puts our kernels in it")
+    stored_format.require_version(*marks[0].args)  # type: ignore[arg-type]
+    settings = configured(None, None).config
+    settings["joint_custom_pre_pass"] = _Unmarking()
+    with tempfile.TemporaryDirectory() as folder:
+        settings["_pre_fusion_custom_pass"] = _Linker(Path(folder), settings["_pre_fusion_custom_pass"])
+        settings["aot_inductor.custom_op_libs"] = config.aot_inductor.custom_op_libs  # so that it is restored
+        if getattr(config.cpp, "march", "") is None:
+            settings["cpp.march"] = ""  # not native: it is to need only the instructions that it checks for
+        return torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
