@@ -14,7 +14,7 @@ struct LookUp {
   using Acc = typename Config::Acc;
   static constexpr int kLanes = Config::kLanes;
   static constexpr int64_t kAhead = 16;  // ids between a prefetch and its use
-  static constexpr int64_t kBagsOfTask = 128, kWorkOfTask = 1 << 15;
+  static constexpr int64_t kBagsOfTask = 128, kWorkOfTask = 1 << 15, kBytesAhead = 1 << 13;
   enum Mode : int64_t { kRows, kSum, kMean, kMax };  // kRows gives even the padding row
 
   static SD_INLINE int64_t index_at(const void* list, int64_t at, int64_t bytes) {
@@ -45,11 +45,12 @@ struct LookUp {
       return bag < offset_count ? index_at(offsets, bag * offset_stride, offset_bytes) : offset_count ? nnz : 0;
     }
 
-    SD_INLINE void prefetch_row(int64_t k) const {
-      const char* row = reinterpret_cast<const char*>(row_of(id_at(k)));
+    SD_INLINE void prefetch(const Input* row) const {
       const int64_t bytes = min<int64_t>(width * sizeof(Input), 512);
-      for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at);
+      for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
     }
+
+    SD_INLINE void prefetch_row(int64_t k) const { prefetch(row_of(id_at(k))); }
   };
 
   // In the order in which the launcher packs them.
@@ -109,6 +110,29 @@ struct LookUp {
     if (column < f.width) std::memcpy(out + column, row + column, (f.width - column) * sizeof *out);
   }
 
+  // The commonest case, of one id in each bag. All rows are asked for before any is copied, so that the misses
+  // overlap. False, for `pool` to go on, if the bags are otherwise or an index is bad.
+  bool copy_single_rows(const Feature f, int64_t first_bag, int64_t end_bag) const {
+    if (f.nnz != f.bags || f.weights || f.mode == kMax || (f.padding >= 0 && f.mode != kRows)) return false;
+    const int64_t step = min<int64_t>(max<int64_t>(kBytesAhead / (f.width * sizeof(Input) + 1), 1), kBagsOfTask);
+    const Input* rows[kBagsOfTask];
+    for (int64_t start = first_bag; start < end_bag; start += step) {
+      const int64_t end = min(start + step, end_bag);
+      for (int64_t k = start; k < end; ++k) {
+        const int64_t id = f.id_at(k);
+        if (uint64_t(id) >= uint64_t(f.rows) || f.start_of(k) != k) return false;
+        f.prefetch(rows[k - start] = f.table + id * f.table_stride);
+        if (kept_ids) kept_ids[f.first + k] = id != f.padding ? id : Config::kSkipped, kept_bags[f.first + k] = k;
+        if (scales) scales[f.first + k] = 1;
+      }
+      for (int64_t k = start; k < end; ++k) {
+        if (k + 8 < end_bag) f.prefetch(f.out + (k + 8) * f.out_stride);
+        copy_row(f, rows[k - start], f.out + k * f.out_stride);
+      }
+    }
+    return f.start_of(end_bag) == end_bag;
+  }
+
   // Whether the indices of these bags are good.
   bool pool(const Feature f, int64_t first_bag, int64_t end_bag) const {
     int64_t begin = f.start_of(first_bag);
@@ -163,12 +187,12 @@ struct LookUp {
     // tables are, so each stays in the cache.
     const bool by_bags = ids < 4 * bags;
     bool valid = true;
-    parallel_for(shares * count, work < 4 * kWorkOfTask ? 1 : threads, [&](int64_t task) {
+    parallel_for(shares * count, work < 2 * kWorkOfTask ? 1 : threads, [&](int64_t task) {
       const Feature& f = features[by_bags ? task % count : task / shares];
       const int64_t share = by_bags ? task / count : task % shares;
       const int64_t first_bag = f.bags * share / shares, end_bag = f.bags * (share + 1) / shares;
-      if ((first_bag < end_bag || share == shares - 1) && !pool(f, first_bag, end_bag))
-        __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
+      if ((first_bag == end_bag && share < shares - 1) || copy_single_rows(f, first_bag, end_bag)) return;
+      if (!pool(f, first_bag, end_bag)) __atomic_store_n(&valid, false, __ATOMIC_RELAXED);
     });
     return valid;
   }

@@ -10,8 +10,8 @@ namespace sd {
 
 // Calls visit(pass, passes, first bit, bits) for the fewest passes of nearly equal digits that cover `bits`.
 template <int kDigitBits, class Visit>
-inline void for_each_digit(int bits, const Visit& visit) {
-  const int passes = (bits + kDigitBits - 1) / kDigitBits;
+inline void for_each_digit(int bits, const Visit& visit, int widest = kDigitBits) {
+  const int passes = (bits + widest - 1) / widest;
   for (int i = 0; i < passes; ++i) visit(i, passes, bits * i / passes, bits * (i + 1) / passes - bits * i / passes);
 }
 
@@ -59,6 +59,8 @@ struct SortKeys {
       sorted[at] = word >> low;
       order[at] = word & ((uint64_t(1) << low) - 1);
     };
+    // With few keys, a pass would spend its time on the counts of digits that none has.
+    const int widest = low < 4 ? 4 : low < kDigitBits ? low : kDigitBits;
     for_each_digit<kDigitBits>(key_bits, [&](int i, int passes, int done, int bits) {
       const auto read = [from = scratch + (i + 1) % 2 * count](int64_t k) { return from[k]; };
       const auto write = [to = scratch + i % 2 * count](uint64_t word, int64_t at) { to[at] = word; };
@@ -66,7 +68,7 @@ struct SortKeys {
       else if (i == 0) pass(low, bits, pack, write);
       else if (i < passes - 1) pass(low + done, bits, read, write);
       else pass(low + done, bits, read, unpack);
-    });
+    }, widest);
   }
 };
 

@@ -45,6 +45,7 @@ ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 CALLS_ATEN = "should_fallback"  # in a node's meta, it keeps Inductor from generating code for the node
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
+in_inference_mode: Callable[[bool], AbstractContextManager[Any]] = torch._C._InferenceMode
 add_to_each: Callable[..., None] = torch._foreach_add_
 multiply_each: Callable[[list[Tensor], Any], None] = torch._foreach_mul_
 empty_on_cpu: Callable[[Any, Any, torch.dtype], Tensor] = _guards._empty_strided_cpu
@@ -59,6 +60,11 @@ class Function(torch.autograd.Function):
             return super().apply(*args)
         alive = [out_of_ended_transform(x) if isinstance(x, Tensor) else x for x in args]
         return super(torch.autograd.Function, cls).apply(*alive)  # type: ignore[misc]
+
+    @classmethod
+    def apply_to_plain(cls, *args: Any) -> Any:
+        """None of the tensors was ever in a `torch.func` transform, and none is active."""
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
 class InheritedVar(Generic[V]):
@@ -113,7 +119,7 @@ def make_wrapper(
 ) -> T:
     # Strides of zero: the storage that a wrapper claims must not overflow for a huge shape.
     strides = strides or [0] * len(shape)
-    wrapper: T = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+    wrapper: T = Tensor._make_wrapper_subclass(cls, shape, strides, None, None, dtype, torch.strided, device)
     return wrapper
 
 
@@ -225,6 +231,23 @@ def sparsely_read_leaf(node: Any) -> Tensor | None:
     """The table, if this is the backward node of a stock lookup with `sparse=True`."""
     is_lookup = getattr(node, "_saved_sparse", False)
     return getattr(node.next_functions[0][0], "variable", None) if is_lookup else None
+
+
+def pass_fills_every_leaf() -> bool:
+    """Whether this backward pass is a plain `backward()`, which only adds each leaf's gradient to `.grad`."""
+    is_whole = torch.autograd._is_checkpoint_valid()  # that is, no inputs were named
+    return is_whole and not (torch.is_grad_enabled() or operators_are_watched())
+
+
+def takes_gradient_as_it_is(p: Tensor) -> bool:
+    """Whether autograd would just store a first gradient in `.grad`, with no hook or cast."""
+    return (
+        type(p) is torch.nn.Parameter
+        and p.grad is None
+        and p.requires_grad
+        and p.grad_dtype is p.dtype
+        and not (p._backward_hooks or p._post_accumulate_grad_hooks)
+    )
 
 
 def operators_are_watched() -> bool:

@@ -138,6 +138,7 @@ CASES = {
     "pack_layers": {"through_inductor": 0},
     "patching": {"every_target_may_be_missing_and_every_warning_an_error": 0},
     "pattern_kernels": {"large_matrices_against_scipy": 1},
+    "pick_by_aten": {"an_interaction_through_inductor": 0},
     "pointwise": {"a_graph_cannot_read_a_threshold_and_says_so": 0},
     "products": {
         "spelling": 40,

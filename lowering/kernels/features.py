@@ -3,7 +3,7 @@
 import ast
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -103,6 +103,10 @@ class Results(NamedTuple):
     entries: Tensor | None  # 2 x ids: a copy of each, or SKIPPED if it is padding or in no bag, and its bag
     scales: Tensor | None  # of each id's row in its bag, if any feature is scaled
     winners: dict[int, Tensor]  # for a feature of the mode max, the id that gave each element, or -1
+
+
+# Gives the outputs and the other Results in one list. None if the tensors do not suit it, or an index is bad.
+PreparedLookUp = Callable[[Sequence[Tensor]], list[Tensor] | None]
 
 
 def fields_of(plan: Plan, tensors: Sequence[Tensor], places: dict[int, Place], results: Results) -> list[int]:

@@ -30,11 +30,15 @@ class Span(NamedTuple):
 
     @staticmethod
     def of(terms: Terms) -> "Span":
-        ids, sources, weights = (t if t is None else t.contiguous() for t in terms[:3])
-        x = terms.x.contiguous() if terms.x.size(1) == 1 else as_rows(terms.x)
-        whole = type(terms)(ids, sources, weights, x)
+        ids, sources, weights, x = terms
+        (x_rows, width), lists = (
+            x.shape,
+            [t if t is None else t.contiguous() for t in (ids, sources, weights)],
+        )
+        x = x.contiguous() if width == 1 else as_rows(x)
+        whole = tuple.__new__(type(terms), (*lists, x))
         addresses = [0 if t is None else t.data_ptr() for t in whole]
-        return Span(*addresses, x.stride(0), x.size(0), terms.nnz, x.size(1), whole)  # type: ignore[arg-type, call-arg]
+        return tuple.__new__(Span, (*addresses, x.stride(0), x_rows, terms.nnz, width, whole))
 
     def terms(self) -> Terms:
         def view(whole: Tensor, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
@@ -76,3 +80,13 @@ class SpanUpdates(NamedTuple):
         (span,), stride, seed = self.spans[number], self.stride, self.seeds[number] if self.seeds else None
         tables = self.tables[number * stride : (number + 1) * stride]
         return Update(span.terms(), tables, self.scalars[number], seed, self.skip)
+
+    def only(self, numbers: Sequence[int]) -> "SpanUpdates":
+        (spans, tables, scalars, skip, seeds), stride = self, self.stride
+        return SpanUpdates(
+            [spans[i] for i in numbers],
+            [table for i in numbers for table in tables[i * stride : (i + 1) * stride]],
+            [scalars[i] for i in numbers],
+            skip,
+            seeds and [seeds[i] for i in numbers],
+        )

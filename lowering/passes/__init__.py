@@ -17,6 +17,7 @@ from sparse_dispatch.lowering.passes.tiles import fuse_tiles
 from sparse_dispatch.lowering.passes.workarounds.keep_overwritten import keep_overwritten
 from sparse_dispatch.lowering.passes.workarounds.leave_to_aten import leave_to_aten
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import name_sizes
+from sparse_dispatch.lowering.passes.workarounds.pick_by_aten import pick_by_aten
 from sparse_dispatch.lowering.passes.workarounds.round_compared import round_compared
 from sparse_dispatch.lowering.passes.workarounds.store_masks_as_bytes import store_masks_as_bytes
 from sparse_dispatch.lowering.passes.workarounds.unalias_index_put import unalias_index_put
@@ -33,7 +34,14 @@ JOINT_PASSES = (
     prepare_indices,
 )
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
-POST_GRAD_PASSES = (fuse_epilogues, scatter_in_place, unalias_index_put, leave_to_aten, store_masks_as_bytes)
+POST_GRAD_PASSES = (
+    fuse_epilogues,
+    scatter_in_place,
+    unalias_index_put,
+    leave_to_aten,
+    pick_by_aten,
+    store_masks_as_bytes,
+)
 
 
 def _run(passes: Sequence[Callable[[Graph], None]], graph: Graph) -> None:

@@ -5,7 +5,7 @@ the other fields of Results. It knows nothing of autograd; `_embeddings/` does.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,21 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.kernels.features import ROWS, Place, Plan, Results, arrange, parse
+from sparse_dispatch.lowering.kernels.features import (
+    ROWS,
+    Place,
+    Plan,
+    PreparedLookUp,
+    Results,
+    arrange,
+    parse,
+)
 from sparse_dispatch.lowering.kernels.memory import as_rows
-from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.kernels.select import REFERENCE, kernels_for, runs_cpp
 from sparse_dispatch.lowering.primitives.library import define
+
+_MOST_PREPARED = 4096
+_prepared: dict[Hashable, PreparedLookUp | None] = {}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,23 +64,37 @@ def results_of(listed: Sequence[Tensor], text: str) -> Results:
     return Results(listed[:count], listed[count], listed[count + 1] if is_scaled else None, winners)
 
 
-def look_up(tensors: Sequence[Tensor], text: str, keeps: bool) -> tuple[dict[int, Place], list[Tensor]]:
-    """On plain tensors. The operator gives the second result."""
+def _unprepared(tensors: Sequence[Tensor], text: str, keeps: bool, key: Hashable) -> list[Tensor]:
     (plan, _, _, tables), (places, results) = _summary(text), _empty(tensors, text, keeps)
-    if any(tensors[at].stride(1) != 1 for at in tables):
+    first, has_whole_rows = results.outputs[0], all(tensors[at].stride(1) == 1 for at in tables)
+    if not has_whole_rows:
         tensors = [as_rows(x) if at in tables else x for at, x in enumerate(tensors)]
-    first = results.outputs[0]
-    kernels_for(first.device, (first.dtype, first.dtype)).look_up(plan, tensors, places, results)
-    if len(places) > len(plan.features):
-        for piece, place in places.items():
-            if piece < 0:
-                place.within(results.outputs).copy_(tensors[~piece].detach())
-    return places, _listed(results)
+    kernels = kernels_for(first.device, (first.dtype, first.dtype))
+    kernels.look_up(plan, tensors, places, results)
+    for piece, place in places.items():
+        if piece < 0:
+            place.within(results.outputs).copy_(tensors[~piece].detach())
+    if kernels is not REFERENCE and runs_cpp(first) and has_whole_rows:
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        is_repeated = _prepared.get(key, False) is None
+        _prepared[key] = kernels.prepare_look_up(plan, tensors, places, results) if is_repeated else None
+    return _listed(results)
+
+
+def look_up(tensors: Sequence[Tensor], text: str, keeps: bool) -> list[Tensor]:
+    """What the operator runs. A call is prepared when it comes for the second time."""
+    plan = _summary(text)[0]
+    table, ids, offsets = plan.features[0][:3]
+    key = text, keeps, tensors[table].shape, tensors[ids if offsets is None else offsets].shape
+    prepared = _prepared.get(key)
+    listed = prepared(tensors) if prepared and runs_cpp(tensors[table]) else None
+    return _unprepared(tensors, text, keeps, key) if listed is None else listed
 
 
 OPERATOR = define(
     "look_up(Tensor[] tensors, str plan, bool keeps) -> Tensor[]",
-    lambda *arguments: look_up(*arguments)[1],
+    look_up,
     lambda *arguments: _listed(_empty(*arguments)[1]),
 )
 

@@ -207,6 +207,9 @@ def _adding_by_aten(settings: dict[str, Any]) -> Callable[..., Any]:
 def compile_with_passes(
     graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: Any, is_sparse_work: bool
 ) -> Compiled:
+    if graph.graph.find_nodes(op="call_function", target=batched_lookups):
+        # Dynamo's guards have checked each table, and checking again would take as long as looking it up.
+        options = {"size_asserts": False, **(options or {})}
     inductor = configured(mode, options)
     if is_sparse_work and graphs.has_complex_tensors(graph):
         inductor = _adding_by_aten(inductor.config)

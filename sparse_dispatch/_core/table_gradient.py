@@ -71,13 +71,6 @@ class Pending:
         self._parts: tuple[Terms, ...] | None = parts
         self._spans: Sequence[Span] | None = None
 
-    @staticmethod
-    def of_spans(rows: int, dtype: torch.dtype, device: torch.device, spans: Sequence[Span]) -> "Pending":
-        self = Pending.__new__(Pending)
-        self.rows, self.dtype, self.width, self.device = rows, dtype, spans[0].width, device
-        self._parts, self._spans = None, spans
-        return self
-
     @property
     def parts(self) -> tuple[Terms, ...]:
         if self._parts is None:
@@ -164,6 +157,18 @@ def _holding(contents: Contents, pending: Pending) -> SparseTensor:
 
 def tensor_of(pending: Pending) -> SparseTensor:
     return _holding(Contents.deferred(pending), pending)
+
+
+def tensor_of_spans(table: Tensor, spans: Sequence[Span]) -> SparseTensor:
+    """`tensor_of`, in the fewest calls: a step makes one for each table."""
+    pending, contents = object.__new__(Pending), object.__new__(Contents)
+    shape, dtype, device = table.shape, table.dtype, table.device
+    (pending.rows, pending.width), pending.dtype, pending.device = shape, dtype, device
+    pending._parts, pending._spans = None, spans
+    contents.pending, contents.is_table_gradient = pending, True
+    a = make_wrapper(SparseTensor, shape, dtype, device, (shape[1], 1))
+    a._contents = contents
+    return a
 
 
 def detached_if_pending(a: SparseTensor) -> SparseTensor | None:

@@ -40,6 +40,7 @@ class Contents:
     is_selection = False  # a copy, where a dense tensor would give a view
     views: "WeakValueDictionary[int, SparseTensor] | None" = None  # see Note [Views]
     writes = 0
+    stored_in: int | None = None  # a backward pass; see Note [Stored gradients]
     broadcast_from: Any = None  # see Note [Broadcasts in graphs]
     # Computes the pattern and the values when either is first read; see Note [Pending gradients].
     pending: Callable[[], tuple[Pattern, Tensor]] | None = None

@@ -1,15 +1,16 @@
 """The terms of a batch of lookups, in a few tensors of their own; see Note [Pending gradients]."""
 
-import itertools
+import functools
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_dispatch._embeddings.gradients import may_skip, own_terms, terms_of
 from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
-from sparse_dispatch.lowering.kernels.features import Place, Plan, Results, parse
+from sparse_dispatch.lowering.kernels.features import Place, Results, parse
 from sparse_dispatch.lowering.kernels.select import runs_triton
 from sparse_dispatch.lowering.kernels.spans import PaddedTerms, Span
 from sparse_dispatch.lowering.primitives.look_up import results_of
@@ -17,67 +18,82 @@ from sparse_dispatch.lowering.primitives.look_up import results_of
 # Some terms of the table in each of these slots.
 Deposit = list[tuple[int, Span | Terms]]
 
+_ROW_MAJOR = torch.contiguous_format
+_SIZES, _NNZ = len(Place._fields), Place._fields.index("nnz")
 
-def _copied(
-    plan: Plan, places: Sequence[Place], firsts: list[int], kept: Results, chosen: list[int]
-) -> list[Span]:
-    entries, scales, used = kept.entries, kept.scales, sorted({places[number].output for number in chosen})
+
+class _Layout(NamedTuple):
+    """All that does not depend on the numbers of ids."""
+
+    places: list[Place]
+    special: list[int]  # the features whose terms must be computed
+    plain: list[int]  # those whose terms are in the copies as they are
+    slots: list[int]  # of the plain ones, as are the next
+    matrices: list[tuple[int, int, int, int]]  # the start, stride, rows and width in the copied gradients
+    outputs: list[int]  # whose gradients are copied
+    skips: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(
+    text: str, slots: tuple[int, ...], sizes: tuple[int, ...], shapes: tuple[Any, ...], is_meta: bool
+) -> _Layout:
+    """`shapes` are those of the gradients, or None."""
+    features, places = parse(text).features, list(map(Place, *[iter(sizes)] * _SIZES))
+    special, plain = list[int](), list[int]()
+    for number, (feature, place) in enumerate(zip(features, places, strict=True)):
+        if slots[number] >= 0 and shapes[place.output] is not None:
+            is_special = is_meta or feature.mode == "max" or feature.by_frequency or place.width < 2
+            (special if is_special else plain).append(number)
+    outputs, matrices = sorted({places[number].output for number in plain}), []
+    starts = dict(zip(outputs, accumulate((shapes[n].numel() for n in outputs), initial=0), strict=False))
+    for output, row, column, bags, width, _ in map(places.__getitem__, plain):
+        stride = shapes[output][1]
+        matrices.append((starts[output] + row * stride + column, stride, bags, width))
+    skips = any(may_skip(features[number], places[number].bags) for number in plain)
+    return _Layout(places, special, plain, [slots[number] for number in plain], matrices, outputs, skips)
+
+
+def _copied(layout: _Layout, firsts: list[int], kept: Results) -> list[Span]:
+    entries, scales, grads, kind = kept.entries, kept.scales, [kept.outputs[n] for n in layout.outputs], Terms
     assert entries is not None
-    grads = [kept.outputs[output] for output in used]
     x = (
         torch.cat([g.flatten() for g in grads])
         if len(grads) > 1
         else grads[0].clone(memory_format=_ROW_MAJOR)
     )
-    starts = dict(zip(used, itertools.accumulate((g.numel() for g in grads), initial=0), strict=False))
-    skips, kind = any(may_skip(plan.features[number], places[number]) for number in chosen), Terms
-    if skips and not runs_triton(x.device):
+    if layout.skips and not runs_triton(x.device):
         stay = (entries[0] != SKIPPED).nonzero().flatten()
         firsts = torch.searchsorted(stay, stay.new_tensor(firsts)).tolist()
         entries, scales = entries.index_select(1, stay), None if scales is None else scales[stay]
     else:
         entries, scales = entries.clone(memory_format=_ROW_MAJOR), None if scales is None else scales.clone()
-        kind = PaddedTerms if skips else Terms
+        kind = PaddedTerms if layout.skips else Terms
     whole, spans = kind(*entries.unbind(), scales, x), []  # type: ignore[call-arg]
-    at_ids, at_sources, at_scales, at_x = (0 if t is None else t.data_ptr() for t in whole)
-    scale_size, x_size = 0 if scales is None else scales.itemsize, x.itemsize
-    strides = {output: g.size(1) for output, g in zip(used, grads, strict=True)}
-    for number in chosen:
-        (output, row, column, bags, width, _), first = places[number], firsts[number]
-        stride, nnz = strides[output], firsts[number + 1] - first
+    at_ids, at_sources, at_scales, at_x = [0 if t is None else t.data_ptr() for t in whole]
+    scale_size, x_size, new = 0 if scales is None else scales.itemsize, x.itemsize, tuple.__new__
+    for number, (start, stride, bags, width) in zip(layout.plain, layout.matrices, strict=True):
+        first = firsts[number]
         lists = at_ids + 8 * first, at_sources + 8 * first, at_scales + scale_size * first
-        at = at_x + x_size * (starts[output] + row * stride + column)
-        spans.append(Span(*lists, at, stride, bags, nnz, width, whole))
+        nnz = firsts[number + 1] - first
+        spans.append(new(Span, (*lists, at_x + x_size * start, stride, bags, nnz, width, whole)))
     return spans
 
 
-_ROW_MAJOR = torch.contiguous_format
-
-
 def own_terms_of_batch(
-    rows: Sequence[int],
-    text: str,
-    slots: Sequence[int],
-    sizes: Sequence[int],
-    grads: Any,
-    saved: Sequence[Tensor],
+    text: str, slots: Sequence[int], sizes: Sequence[int], grads: Any, saved: Sequence[Tensor]
 ) -> Deposit:
-    """`rows` are those of the table in each slot. The other arguments are those of the operator `deposit`."""
-    plan, kept = parse(text), results_of([*grads, *saved], text)
-    places = list(map(Place, *[iter(sizes)] * len(Place._fields)))
-    firsts = list(itertools.accumulate([place.nnz for place in places], initial=0))
-    deposit, plain, is_meta = Deposit(), [], saved[0].is_meta
-    for number, (feature, place) in enumerate(zip(plan.features, places, strict=True)):
-        if slots[number] < 0 or grads[place.output] is None:
-            continue
-        if is_meta or feature.mode == "max" or feature.by_frequency or place.width < 2:
-            terms = terms_of(feature, number, place, firsts[number], kept, place.within(grads), None)
-            ids, sources, weights = (t if t is None else t.clone() for t in terms[:3])
-            deposit.append((slots[number], own_terms(type(terms)(ids, sources, weights, terms.x))))
-        else:
-            plain.append(number)
-    if plain:
-        deposit += zip(
-            [slots[number] for number in plain], _copied(plan, places, firsts, kept, plain), strict=True
-        )
+    """From the arguments of the operator `deposit`."""
+    kept, counts, fixed = results_of([*grads, *saved], text), sizes[_NNZ::_SIZES], list(sizes)
+    fixed[_NNZ::_SIZES] = [0] * len(counts)
+    shapes = tuple([g if g is None else g.shape for g in grads])
+    layout = _layout(text, tuple(slots), tuple(fixed), shapes, saved[0].is_meta)
+    firsts, deposit = list(accumulate(counts, initial=0)), Deposit()
+    for number in layout.special:
+        feature, place = parse(text).features[number], layout.places[number]._replace(nnz=counts[number])
+        terms = terms_of(feature, number, place, firsts[number], kept, place.within(grads), None)
+        ids, sources, weights = (t if t is None else t.clone() for t in terms[:3])
+        deposit.append((slots[number], own_terms(type(terms)(ids, sources, weights, terms.x))))
+    if layout.plain:
+        deposit += zip(layout.slots, _copied(layout, firsts, kept), strict=True)
     return deposit

@@ -19,8 +19,8 @@ from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 from sparse_dispatch.lowering.torch_internals import is_traced, surely
 
 
-def may_skip(feature: Feature, place: Place) -> bool:
-    has_no_bags = feature.offsets is not None and surely(place.bags == 0)
+def may_skip(feature: Feature, bags: int) -> bool:
+    has_no_bags = feature.offsets is not None and surely(bags == 0)
     return feature.padding is not None or feature.closed or has_no_bags
 
 
@@ -47,7 +47,7 @@ def terms_of(
         is_empty = kept.winners[number] < 0  # such bags share a spare row, in which they would race
         winners, grad = kept.winners[number].masked_fill(is_empty, nnz), grad.masked_fill(is_empty, 0)
         grad = grad.new_zeros((nnz + 1, grad.size(1))).scatter(0, winners, grad).narrow(0, 0, nnz)
-    kind = PaddedTerms if may_skip(feature, place) else Terms
+    kind = PaddedTerms if may_skip(feature, place.bags) else Terms
     terms = kind(ids, None if feature.mode in (ROWS, "max") else sources, weights, grad)
     return _by_frequency(terms) if feature.by_frequency else terms
 

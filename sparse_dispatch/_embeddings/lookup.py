@@ -5,14 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from sparse_dispatch._embeddings.gradients import gradient_of_table, gradient_of_weights, terms_of
+from sparse_dispatch._embeddings.gradients import gradient_of_table, gradient_of_weights, may_skip, terms_of
 from sparse_dispatch._embeddings.token import Site, deposit
-from sparse_dispatch.lowering.kernels.features import Feature, Output, Place, Plan, arrange, parse
+from sparse_dispatch.lowering.ir.updates import Terms
+from sparse_dispatch.lowering.kernels.features import ROWS, Feature, Output, Place, Plan, arrange, parse
+from sparse_dispatch.lowering.kernels.select import runs_cpp
+from sparse_dispatch.lowering.kernels.spans import PaddedTerms
 from sparse_dispatch.lowering.primitives import look_up as primitive
 from sparse_dispatch.lowering.primitives.library import can_skip_operators, needs_autograd
-from sparse_dispatch.lowering.torch_internals import Function
+from sparse_dispatch.lowering.torch_internals import Function, is_lazy
 
 
 class Request(NamedTuple):
@@ -34,10 +38,8 @@ class Join(NamedTuple):
     shape: Sequence[int] | None  # None stands for that of its one request
 
 
-def _run(tensors: Sequence[Tensor], text: str, keeps: bool) -> tuple[dict[int, Place], list[Tensor]]:
-    if can_skip_operators(*tensors):
-        return primitive.look_up(tensors, text, keeps)
-    return arrange(parse(text), tensors)[1], primitive.OPERATOR(tensors, text, keeps)
+def _run(tensors: Sequence[Tensor], text: str, keeps: bool) -> list[Tensor]:
+    return (primitive.look_up if can_skip_operators(*tensors) else primitive.OPERATOR)(tensors, text, keeps)
 
 
 def _shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
@@ -55,8 +57,8 @@ class _Call(NamedTuple):
 class _Lookup(Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, token: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.places, results = _run(tensors, call.text, True)
         ctx.call, ctx.plan, count = call, (plan := parse(call.text)), len(call.shapes)
+        ctx.places, results = arrange(plan, tensors)[1], _run(tensors, call.text, True)
         ctx.tables = [(tensors[f.table].size(0), tensors[f.table].dtype) for f in plan.features]
         ctx.learned = [f for f in plan.features if f.weights is not None and tensors[f.weights].requires_grad]
         learning = [tensors[at] for f in ctx.learned for at in (f.table, f.weights)]
@@ -103,11 +105,34 @@ def _as_matrix(grad: Tensor | None, output: Output, places: dict[int, Place]) ->
     return grad.reshape(last.row + last.bags, last.column + last.width)
 
 
+class _PlainLookup(Function):
+    """The usual eager _Lookup, in half the time: one feature, whose table alone is learned."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, others: list[Tensor], text: str, bags: Sequence[int]) -> Tensor:
+        matrix, *kept = primitive.look_up([table, *others], text, True)
+        ctx.save_for_backward(*kept)
+        ctx.known = text, matrix.shape, table.shape[0], table.dtype
+        ctx.set_materialize_grads(False)
+        return matrix if len(bags) == 1 else matrix.view(*bags, matrix.shape[1]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (text, shape, rows, dtype), (entries, *scales) = ctx.known, ctx.saved_tensors
+        feature, (ids, sources) = parse(text).features[0], entries.unbind()
+        kind = PaddedTerms if may_skip(feature, shape[0]) else Terms
+        x = grad if grad.dim() == 2 else grad.reshape(shape)
+        terms = kind(ids, None if feature.mode == ROWS else sources, scales[0] if scales else None, x)
+        return gradient_of_table(terms, rows, dtype), None, None, None
+
+
 def _apply(tensors: Sequence[Tensor], call: _Call) -> tuple[Tensor, ...]:
     token = call.site and call.site.token
     if needs_autograd(token, *tensors):
         return _Lookup.apply(call, token, *tensors)  # type: ignore[no-any-return]
-    return tuple(map(_shaped, _run(tensors, call.text, False)[1], call.shapes))
+    return tuple(map(_shaped, _run(tensors, call.text, False), call.shapes))
 
 
 @functools.cache
@@ -116,11 +141,18 @@ def _plan_of_one(has_offsets: bool, has_weights: bool, options: tuple[Any, ...])
     return str(Plan((feature,), (Output(0, (0,)),)))
 
 
+def _learns_only(table: Tensor, others: Sequence[Tensor]) -> bool:
+    is_learned = type(table) is nn.Parameter and table.requires_grad and torch.is_grad_enabled()
+    return is_learned and runs_cpp(table) and not is_lazy(table) and can_skip_operators(*others)
+
+
 def look_up(request: Request, site: Site | None = None) -> Tensor:
     table, _, offsets, weights, options, bags = request
     text = _plan_of_one(offsets is not None, weights is not None, options)
-    tensors = [x for x in request[:4] if x is not None]
-    return _apply(tensors, _Call(text, [(*bags, table.size(1))], site and Site(*site)))[0]
+    others, (mode, _, _, by_frequency) = [x for x in request[1:4] if x is not None], options
+    if site is None and mode != "max" and not by_frequency and _learns_only(table, others):
+        return _PlainLookup.apply_to_plain(table, others, text, bags)  # type: ignore[no-any-return]
+    return _apply([table, *others], _Call(text, [(*bags, table.size(1))], site and Site(*site)))[0]
 
 
 def look_up_together(

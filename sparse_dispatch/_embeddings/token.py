@@ -6,8 +6,14 @@ tables no gradient, and gets a token: a scalar made from all of them by an autog
 each batch of lookups deposits its terms under the token's number, and gives the token a gradient of 1. The
 Function's own backward then collects as many deposits as that gradient counts, and returns them as the
 tables' gradients.
+
+Note [Stored gradients]
+Autograd takes longer to store a gradient of our class than a small table takes to train, as it detaches it
+through Python. So with many tables the token's backward sets `.grad` itself, wherever autograd would do no
+more than that. The gradient remembers the pass, so that what else that pass brings adds up as it would have.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -16,12 +22,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dispatch._core.table_gradient import Pending, tensor_of
+from sparse_dispatch._core.table_gradient import Pending, tensor_of, tensor_of_spans
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.batch_terms import Deposit, own_terms_of_batch
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.kernels.spans import Span
 from sparse_dispatch.lowering.primitives.library import define
-from sparse_dispatch.lowering.torch_internals import Function, current_backward_pass
+from sparse_dispatch.lowering.torch_internals import (
+    Function,
+    current_backward_pass,
+    functorch_is_active,
+    pass_fills_every_leaf,
+    takes_gradient_as_it_is,
+)
+
+_HOST = torch.device("cpu")
+MANY_TABLES = 8  # see Note [Stored gradients]
 
 
 class Site(NamedTuple):
@@ -30,23 +46,17 @@ class Site(NamedTuple):
     slots: Sequence[int]  # for each lookup, the place of its table among those of the token, or -1
 
 
-class _Deposits:
-    def __init__(self, rows: list[int]) -> None:
-        self.rows = rows
-        self.by_pass: dict[
-            int, list[Deposit]
-        ] = {}  # a pass that is not after the tables leaves its own behind
+class _Deposits(dict[int, list[Deposit]]):
+    """By the number of the backward pass. One that is not after the tables leaves its own behind."""
 
 
 _numbers = itertools.count()
-_open: weakref.WeakValueDictionary[int, _Deposits] = weakref.WeakValueDictionary()
+_open: dict[int, weakref.ref[_Deposits]] = {}
 
 
 def _deposit(token: Tensor, site: int, *batch: Any) -> Tensor:
-    if (deposits := _open.get(int(token))) is not None:
-        deposits.by_pass.setdefault(current_backward_pass(), []).append(
-            own_terms_of_batch(deposits.rows, *batch)
-        )
+    if (reference := _open.get(int(token))) and (deposits := reference()) is not None:
+        deposits.setdefault(current_backward_pass(), []).append(own_terms_of_batch(*batch))
     return new_token(1)
 
 
@@ -60,44 +70,49 @@ deposit = define(
 
 
 def new_token(number: int = 0) -> Tensor:
-    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
+    return torch.scalar_tensor(number, dtype=torch.float64, device=_HOST)
 
 
-def _gradient(rows: int, dtype: torch.dtype, device: torch.device, parts: list[Any]) -> Tensor | None:
+def _gradient(table: Tensor, parts: list[Any]) -> SparseTensor | None:
     if not parts:
         return None
     if type(parts[0]) is Span and (len(parts) == 1 or all(type(part) is Span for part in parts)):
-        return tensor_of(Pending.of_spans(rows, dtype, device, parts))
-    return tensor_of(
-        Pending(rows, dtype, tuple(part.terms() if type(part) is Span else part for part in parts))
-    )
+        return tensor_of_spans(table, parts)
+    terms = tuple(part.terms() if type(part) is Span else part for part in parts)
+    return tensor_of(Pending(table.size(0), table.dtype, terms))
 
 
 class _Token(Function):
     @staticmethod
     def forward(ctx: Any, *tables: Tensor) -> Tensor:
         number = next(_numbers)
-        ctx.deposits = _open[number] = _Deposits([table.size(0) for table in tables])
-        ctx.dtypes, ctx.devices = [table.dtype for table in tables], [table.device for table in tables]
+        ctx.deposits = deposits = _Deposits()
+        _open[number] = weakref.ref(deposits, functools.partial(_open.pop, number))
+        ctx.tables = tables  # only their shapes matter, so they may be changed before backward
         ctx.set_materialize_grads(False)
         return new_token(number)
 
     @staticmethod
     def backward(ctx: Any, count: Tensor | None) -> tuple[Tensor | None, ...]:
-        deposits = ctx.deposits.by_pass.pop(current_backward_pass(), [])
+        tables, deposits = ctx.tables, ctx.deposits.pop(this_pass := current_backward_pass(), [])
         if len(deposits) != (0 if count is None else int(count)):
             raise RuntimeError(
                 f"embedding: {len(deposits)} gradients left the compiled graph, instead of {count}"
             )
-        parts: list[list[Any]] = [[] for _ in ctx.dtypes]
+        parts: list[list[Any]] = [[] for _ in tables]
         for slot, part in itertools.chain.from_iterable(deposits):
             parts[slot].append(part)
-        return tuple(map(_gradient, ctx.deposits.rows, ctx.dtypes, ctx.devices, parts))
+        gradients = list(map(_gradient, tables, parts))
+        if len(tables) >= MANY_TABLES and pass_fills_every_leaf():
+            for slot, gradient in enumerate(gradients):
+                if gradient is not None and takes_gradient_as_it_is(table := tables[slot]):
+                    table.grad, gradient._contents.stored_in, gradients[slot] = gradient, this_pass, None
+        return tuple(gradients)
 
 
 def token_for(tables: Sequence[Tensor]) -> Tensor:
     if torch.is_grad_enabled():
-        return _Token.apply(*tables)  # type: ignore[no-any-return]
+        return (_Token.apply if functorch_is_active() else _Token.apply_to_plain)(*tables)  # type: ignore[no-any-return]
     with torch.enable_grad():  # the graph may turn it on by itself
         return token_for(tables)
 

@@ -28,6 +28,7 @@ from sparse_dispatch.lowering.primitives import scatter_add
 from sparse_dispatch.lowering.torch_internals import (
     assert_in_graph,
     current_backward_node,
+    current_backward_pass,
     has_plain_storage,
     is_traced,
 )
@@ -135,6 +136,14 @@ def _on_same_pattern(grad: SparseTensor, new: SparseTensor) -> SparseTensor:
 @implements("add_", table=RULES_BELOW_AUTOGRAD)
 def accumulate_gradient(grad: Tensor, new: Tensor, *, alpha: Any = 1) -> Tensor:
     """Autograd adds a dense gradient in place even to a sparse one, which must then store everything."""
+    if isinstance(grad, SparseTensor) and grad._contents.stored_in == current_backward_pass():
+        table = getattr(current_backward_node(), "variable", None)
+        if table is not None and table.grad is grad:  # see Note [Stored gradients]
+            if both := pending_sum(grad, new, alpha):
+                return hold(grad, both)
+            if not is_sparse(new):
+                table.grad = torch.add(new, grad)
+                return grad
     if isinstance(grad, SparseTensor) and isinstance(new, SparseTensor):
         new = _on_same_pattern(grad, new)
     if not isinstance(grad, SparseTensor) or not isinstance(new, Tensor) or is_sparse(new):

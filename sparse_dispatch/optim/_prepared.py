@@ -6,7 +6,7 @@ gradients and state are read anew on each step, so users may change or replace a
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from sparse_dispatch.optim import _numbers
 from sparse_dispatch.optim._numbers import Scalars, Scaling, needs_device
 from sparse_dispatch.optim._targets import spans_of
 
+_NO_STATE: dict[str, Any] = {}
+
 
 class Batch:
     """Parameters of one group that share a kernel. For `on_device`, see Note [Numbers on the device]."""
@@ -37,14 +39,12 @@ class Batch:
 
     def _tensors(self, optimizer: Any) -> tuple[list[Any], list[Any]]:
         """Each parameter followed by its state, and the counts of steps."""
-        tables, counts, names = list[Any](), [], self._names
-        for p in self._parameters:
-            tables.append(p)
-            if names:
-                state = optimizer.state.get(p, {})
-                tables += map(state.get, names)
-                counts.append(state.get("step"))
-        return tables, counts if optimizer._counts_steps else []
+        if not self._names:
+            return self._parameters, []
+        states = list(map(optimizer.state.get, self._parameters, repeat(_NO_STATE)))
+        columns = [[state.get(name) for state in states] for name in self._names]
+        counts = [state.get("step") for state in states] if optimizer._counts_steps else []
+        return list(chain.from_iterable(zip(self._parameters, *columns, strict=True))), counts
 
     def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
         """The update, which takes the scalars and whether to skip. None if the gradients do not suit."""
@@ -52,11 +52,8 @@ class Batch:
 
     def step(self, optimizer: Any, scaling: Scaling) -> Callable[[], None] | None:
         """What takes it. None if anything is no longer as it was prepared."""
-        group, (tables, counts), device = (
-            optimizer.param_groups[self._group],
-            self._tensors(optimizer),
-            self._device,
-        )
+        group, device = optimizer.param_groups[self._group], self._device
+        tables, counts = self._tensors(optimizer)
         if (
             not self._guard(*tables, *counts)
             or kernels_on(device) is not self._kernels
@@ -78,7 +75,7 @@ class Batch:
             scalars = _numbers.on_device(optimizer, group, taken, False, scaling.scale, device)
         elif self._is_on_gpu and (needs_device(group, scaling, device) or streams.is_capturing(device)):
             return None
-        elif 2**24 - 1 in (taken := [count.item() for count in counts] or [0] * len(grads)):
+        elif 2**24 - 1 in (taken := list(map(Tensor.item, counts)) or [0] * len(grads)):
             return None  # from here a count needs float64
         else:
             scalars = _numbers.on_host(optimizer, group, taken, False, scaling.scale)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sparse_dispatch as sd
 from lowered import without_inductor
+from sparse_dispatch._embeddings.token import MANY_TABLES
 from sparse_dispatch.lowering.kernels.features import parse
 from support import close, compiled, dense_twin, message_of
 
@@ -183,3 +184,56 @@ def test_a_bad_id_names_its_table():
     assert_expected_inline(
         message, """embedding: id 7 (at position 1) is out of range for a table of 7 rows"""
     )
+
+
+class Many(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.ModuleList(
+            nn.EmbeddingBag(5 + n, 4, mode="sum", sparse=True) for n in range(MANY_TABLES)
+        )
+
+    def forward(self, ids):
+        return torch.stack([bag(ids[i]) for i, bag in enumerate(self.bags)], 1).sin().sum()
+
+
+def penalised(model, run, ids):
+    (model.bags[0].weight.square().sum() + run(ids) + model.bags[1].weight.square().sum()).backward()
+
+
+def hooked(model, run, ids):
+    model.bags[0].weight.register_hook(lambda grad: grad * 2)
+    model.bags[1].weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad * 3))
+    run(ids).backward()
+
+
+def asked_for(model, run, ids):
+    (grad,) = torch.autograd.grad(run(ids), [model.bags[0].weight])
+    assert all(p.grad is None for p in model.parameters())
+    model.bags[0].weight.grad = grad
+
+
+PASSES = {
+    "one": lambda model, run, ids: run(ids).backward(),
+    "two calls": lambda model, run, ids: (run(ids) + run(ids.flip(0)) + model(ids)).backward(),
+    "two passes": lambda model, run, ids: [run(x).backward() for x in (ids, ids.flip(0))],
+    "some inputs": lambda model, run, ids: run(ids).backward(inputs=[model.bags[2].weight]),
+    "a penalty": penalised,
+    "hooks": hooked,
+    "autograd.grad": asked_for,
+}
+
+
+def test_gradients_that_are_stored_without_autograd():
+    model, ids = Many(), torch.randint(5, (MANY_TABLES, 6, 2))
+    twin, run = dense_twin(model), compiled(model)
+    for name, differentiate in PASSES.items():
+        with without_inductor():
+            for m, call in ((model, run), (twin, twin)):
+                m.zero_grad()
+                differentiate(m, call, ids)
+        same_or_no_gradients(model, twin)
+        dense = [i for i, p in enumerate(model.parameters()) if p.grad is not None and not p.grad.is_sparse]
+        assert dense == ([0, 1] if name == "a penalty" else []), name
+        if name == "one":
+            assert model.bags[0].weight.grad._contents.stored_in is not None

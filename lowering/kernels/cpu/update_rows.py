@@ -3,7 +3,9 @@
 import array
 import functools
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ from sparse_dispatch.lowering.kernels.cpu.terms import (
     workspace_bytes,
 )
 from sparse_dispatch.lowering.kernels.reference import update_rows as reference
-from sparse_dispatch.lowering.kernels.spans import SpanUpdates
+from sparse_dispatch.lowering.kernels.spans import Span, SpanUpdates
 from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 
@@ -113,36 +115,48 @@ def prepare_update(rule: Rule, updates: Sequence[Update], acc: torch.dtype) -> P
     return call
 
 
-def _update_alike(rule: Rule, updates: SpanUpdates, chosen: list[int], key: Any, threads: int) -> bool:
-    """False, with nothing changed, if the kernel cannot."""
-    (spans, tables, scalars, _, _), stride, (weight, x, width) = updates, updates.stride, key
-    acc, count = accumulation_dtype(x, tables[0].dtype), len(scalars[0])
-    operands = tuple(Operand(t.dtype, t.dim() == 2) for t in tables[:stride])
-    if (kernel := _kernel(rule, (weight, x), acc, tile_for(width, acc), operands, count, False)) is None:
-        return False
-    sizes = [workspace_bytes(spans[i][0].nnz, width, acc, threads) for i in chosen]
-    workspace = empty_on_cpu((sum(map(sum, sizes)),), (1,), torch.uint8)
-    at, pack, packed = workspace.data_ptr(), struct.Struct(f"{11 + 2 * stride}q{count}dqq").pack, []
-    pairs = [0, 0] * stride
-    pairs[1::2] = [width if operand.varies_in_row else 1 for operand in operands]
-    for i, (scratch, buffers) in zip(chosen, sizes, strict=True):
-        (span,), own = spans[i], tables[i * stride : (i + 1) * stride]
-        if (rows := own[0].size(0)).bit_length() + span.nnz.bit_length() > 64:
-            return False
-        pairs[::2] = map(Tensor.data_ptr, own)
-        terms = *span[:4], at, at + scratch, span.x_stride, span.x_rows, rows, span.nnz, width
-        packed.append(pack(*terms, *pairs, *scalars[i], 0, width))
-        at += scratch + buffers
-    fields = array.array("q", b"".join(packed))
-    return bool(kernel(fields.buffer_info()[0], len(chosen), threads))
+@functools.lru_cache(maxsize=1024)
+def _plan_for(rule: Rule, kind: Any, tables: tuple[tuple[torch.dtype, int], ...], scalars: int) -> Any:
+    """The kernel, its accumulator, and what packs the fields of a table."""
+    weight, x, width = kind
+    acc, operands = accumulation_dtype(x, tables[0][0]), tuple(Operand(t, dims == 2) for t, dims in tables)
+    kernel = _kernel(rule, (weight, x), acc, tile_for(width, acc), operands, scalars, False)
+    return kernel, acc, struct.Struct(f"{11 + 2 * len(tables)}q{scalars}dqq").pack
+
+
+def _kind_of(span: Span) -> tuple[torch.dtype | None, torch.dtype, int]:
+    return dtype_of(span.whole.weights), span.whole.x.dtype, span.width
+
+
+def _update_alike(rule: Rule, updates: SpanUpdates, fields: list[Any]) -> None:
+    """`fields` are those of the spans, as columns: a loop over tables would take longer than the kernel."""
+    (spans, tables, scalars, _, _), stride, threads = updates, updates.stride, torch.get_num_threads()
+    (*lists, x_strides, x_rows, counts, widths, _), rows = fields, [t.shape[0] for t in tables[::stride]]
+    kinds = tuple([(t.dtype, t.dim()) for t in tables[:stride]])
+    kernel, acc, pack = _plan_for(rule, _kind_of(spans[0][0]), kinds, len(scalars[0]))
+    if kernel is not None and max(rows).bit_length() + max(counts).bit_length() <= 64:
+        sizes = {nnz: workspace_bytes(nnz, widths[0], acc, threads) for nnz in set(counts)}
+        parts = list(chain.from_iterable(map(sizes.__getitem__, counts)))
+        workspace = empty_on_cpu((sum(parts),), (1,), torch.uint8)
+        starts = list(accumulate(parts[:-1], initial=workspace.data_ptr()))
+        columns = [*lists, starts[::2], starts[1::2], x_strides, x_rows, rows, counts, widths]
+        for i, (_, dims) in enumerate(kinds):
+            columns += map(Tensor.data_ptr, tables[i::stride]), widths if dims == 2 else repeat(1)
+        records = map(pack, *columns, *zip(*scalars, strict=True), repeat(0), widths)
+        packed = array.array("q", b"".join(records))
+        if kernel(packed.buffer_info()[0], len(spans), threads):
+            return
+    reference.update_rows(rule, list(map(updates.update, range(len(spans)))), acc)
 
 
 def update_spans(rule: Rule, updates: SpanUpdates) -> None:
-    kinds: dict[Any, list[int]] = {}
-    for i, (span,) in enumerate(updates.spans):
+    spans = list(chain.from_iterable(updates.spans))
+    *_, counts, widths, wholes = fields = list(zip(*spans, strict=True))
+    if min(counts) and widths[0] and len(set(widths)) == len(set(map(id, wholes))) == 1:
+        return _update_alike(rule, updates, fields)
+    kinds: dict[Any, list[int]] = defaultdict(list)
+    for i, span in enumerate(spans):
         if span.nnz and span.width:
-            kinds.setdefault((dtype_of(span.whole.weights), span.whole.x.dtype, span.width), []).append(i)
-    for key, chosen in kinds.items():
-        if not _update_alike(rule, updates, chosen, key, torch.get_num_threads()):
-            acc = accumulation_dtype(key[1], updates.tables[0].dtype)
-            reference.update_rows(rule, list(map(updates.update, chosen)), acc)
+            kinds[_kind_of(span)].append(i)
+    for chosen in kinds.values():
+        _update_alike(rule, updates.only(chosen), list(zip(*map(spans.__getitem__, chosen), strict=True)))
