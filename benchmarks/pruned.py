@@ -1,5 +1,6 @@
-"""Eager F.linear with a pruned weight and a bias, in float32."""
+"""Pruned weights in float32: eager F.linear, and a feed-forward block that is sparsified and compiled."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import sparse_dispatch as sd
 from harness import OURS, Comparison, Workload
@@ -45,6 +46,10 @@ CASES = [
 ]
 
 
+# The share that is kept, the rows, and the target.
+SERVING = [(0.1, 512, 3.5), (0.1, 1, 3), (0.3, 512, 1.4), (0.5, 1, 1.2), (0.5, 16, 0.95), (0.5, 512, 0.95)]
+
+
 def pruned(outputs: int, inputs: int, side: int, share: float) -> Tensor:
     count = outputs * inputs // side**2
     kept = (torch.randperm(count) < round(share * count)).view(outputs // side, 1, inputs // side, 1)
@@ -76,6 +81,21 @@ def _make(case: Case, device: torch.device, scale: int, with_peers: bool) -> Wor
     )
 
 
+def _serving(share: float, rows: int, device: torch.device, scale: int, with_peers: bool) -> Workload:
+    dense = nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768)).requires_grad_(False)
+    for layer in dense[::2]:
+        layer.weight.copy_(pruned(*layer.weight.shape, 1, share))
+    sparse = sd.sparsify(copy.deepcopy(dense.to(device)), report=False)
+    models = {OURS: sd.compile(sparse), f"{OURS}, eager": sparse}
+    if with_peers:
+        models |= {"torch, dense": dense, "Inductor, dense": torch.compile(dense)}
+    x = torch.randn(rows * scale, 768, device=device)
+    return Workload({name: partial(model, x) for name, model in models.items()}, [*sparse.parameters(), x])
+
+
 def comparisons(files: list[Path], device: torch.device) -> Iterator[Comparison]:
     for case in CASES:
         yield Comparison(str(case), partial(_make, case, device), 3 if case is CASES[0] else None)
+    for share, rows, target in SERVING:
+        name = f"Sparsified, {1 - share:.0%} zeros, {rows} row{'s' * (rows > 1)}"
+        yield Comparison(name, partial(_serving, share, rows, device), target)

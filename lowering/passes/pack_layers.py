@@ -2,6 +2,8 @@
 
 before:  y = block_linear(offsets, ids, "csr", blocks, x, bias, ...); h = relu(view(y))
 after:   p = pack_pattern(offsets, ids, ...); h = view(packed_linear(p, blocks, x, bias, ..., "relu(acc)"))
+
+A GPU packs nothing, and takes only the activation, as `fused_block_linear`.
 """
 
 import operator
@@ -13,7 +15,7 @@ from torch.fx import Graph, Node
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY
 from sparse_dispatch.lowering.kernels.packing import can_pack, has_kernel
-from sparse_dispatch.lowering.kernels.select import runs_cpp
+from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_triton
 from sparse_dispatch.lowering.passes.edges.forms import is_backward, value_of
 from sparse_dispatch.lowering.passes.fuse_epilogues import RESHAPES, laid_out_alike
 from sparse_dispatch.lowering.passes.pointwise import EpilogueBuilder, can_translate, constant_of
@@ -22,6 +24,7 @@ from sparse_dispatch.lowering.primitives import block_linear, packed_linear
 from sparse_dispatch.lowering.torch_internals import is_surely_contiguous
 
 _MOST_NODES = 32
+_NONE = str(IDENTITY)
 
 
 def _can_be_packed(layer: Node) -> bool:
@@ -60,13 +63,13 @@ def _activation_after(root: Node, acc: torch.dtype) -> list[Node]:
     return members[1:longest]
 
 
-def absorb_activation(layer: Node) -> str:
+def _absorb_activation(layer: Node) -> str:
     """Removes it from the graph, and returns its text."""
     root, acc = layer, accumulation_dtype(value_of(layer).dtype)
     while len(root.users) == 1 and (user := next(iter(root.users))).target in RESHAPES:
         root = user
     if not (members := _activation_after(root, acc)):
-        return str(IDENTITY)
+        return _NONE
     builder = EpilogueBuilder(root, acc)
     for node in members:
         builder.add(node)
@@ -80,9 +83,15 @@ def pack_layers(graph: Graph) -> None:
     layers = graph.find_nodes(op="call_function", target=block_linear.OPERATOR)
     if not layers or any(map(is_backward, graph.nodes)):
         return
-    for layer in filter(_can_be_packed, layers):
-        packed = call_before(layer, packed_linear.PACK, *layer.args[:2], *matrix_shape(layer))
-        fused = call_before(layer, packed_linear.OPERATOR, packed, *layer.args[3:7], absorb_activation(layer))
+    for layer in layers:
+        if _can_be_packed(layer):
+            packed = call_before(layer, packed_linear.PACK, *layer.args[:2], *matrix_shape(layer))
+            activation = _absorb_activation(layer)
+            fused = call_before(layer, packed_linear.OPERATOR, packed, *layer.args[3:7], activation)
+        elif runs_triton(value_of(layer).device) and (activation := _absorb_activation(layer)) != _NONE:
+            fused = call_before(layer, block_linear.FUSED_OPERATOR, *layer.args, activation)
+        else:
+            continue
         layer.replace_all_uses_with(fused)
         graph.erase_node(layer)
     graph.eliminate_dead_code()

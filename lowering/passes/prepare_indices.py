@@ -81,7 +81,7 @@ def matrix_shape(node: Node) -> tuple[Any, ...]:
         return args[5], _size(node, args[4], 0)
     if node.target is sampled_dot.OPERATOR:
         return _size(node, args[3], 0), _size(node, args[4], 0)
-    if node.target is block_linear.OPERATOR:
+    if node.target in block_linear.OPERATORS:
         sides = [(args[6], _size(node, args[3], 1)), (_size(node, args[4], 1), _size(node, args[3], 2))]
     elif node.target is sampled_blocks.OPERATOR:
         sides = [(_size(node, args[3], 1), args[5]), (_size(node, args[4], 1), args[6])]
@@ -149,7 +149,9 @@ def _add_derived(uses: dict[Node, list[_Use | None]]) -> None:
     """The uses are of prepared indices. Each array is computed once, before the first kernel to read it."""
     grouped = {node: found[0] for node, found in uses.items() if found[0] and _is_grouped(node)}
     scheduled = {
-        use.indices for node, use in grouped.items() if node.target not in (block_linear.OPERATOR, *_BY_TYPE)
+        use.indices
+        for node, use in grouped.items()
+        if node.target not in (*block_linear.OPERATORS, *_BY_TYPE)
     }
 
     groupings: dict[Node, list[Any]] = {}

@@ -14,11 +14,12 @@ from torch import Tensor
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
+from sparse_dispatch.lowering.ir.epilogue import parse_activation
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.select import kernels_for
+from sparse_dispatch.lowering.kernels.select import REFERENCE, kernels_for, runs_cpp
 from sparse_dispatch.lowering.primitives.batching import one_at_a_time
 from sparse_dispatch.lowering.primitives.library import define_on_pattern, needs_autograd, quickest
-from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.primitives.matrix import Entries, with_epilogue
 from sparse_dispatch.lowering.torch_internals import Function, surely
 
 
@@ -46,6 +47,7 @@ def _implementation(
     outputs: int,
     by_column: bool,
     dtype: torch.dtype,
+    activation: str | None = None,
 ) -> Tensor:
     device = x.device
     if x.dim() != 2 or blocks.dim() != 3 or blocks.device != device:
@@ -64,9 +66,13 @@ def _implementation(
     if count != rows.nnz:
         raise OperandError(f"block_linear: there are {count} blocks for {rows.nnz} entries")
     output = _empty_result(x, outputs, by_column, dtype)
-    if count == 0 or output.numel() == 0:
+    acc, is_empty = accumulation_dtype(x.dtype, blocks.dtype), count == 0 or output.numel() == 0
+    if activation is not None:  # the CPU has `packed_linear` for this
+        kernels = REFERENCE if is_empty or runs_cpp(x) else kernels_for(device, (x.dtype, blocks.dtype))
+        kernels.block_linear(rows, columns, blocks, x, bias, acc, output, parse_activation(activation))
+        return output
+    if is_empty:
         return output.zero_() if bias is None else output.copy_(bias)
-    acc = accumulation_dtype(x.dtype, blocks.dtype)
     kernels_for(device, (x.dtype, blocks.dtype)).block_linear(rows, columns, blocks, x, bias, acc, output)
     return output
 
@@ -77,6 +83,14 @@ OPERATOR = define_on_pattern(
     _implementation,
     lambda row, col, layout, blocks, x, bias, *result: _empty_result(x, *result),
 )
+# With an activation and no derivative, for inference on a GPU.
+FUSED_OPERATOR = define_on_pattern(
+    "fused_block_linear(Tensor row, Tensor col, str layout, Tensor blocks, Tensor x, Tensor? bias, "
+    "SymInt outputs, bool by_column, ScalarType dtype, str activation) -> Tensor",
+    _implementation,
+    lambda row, col, layout, blocks, x, bias, *result: _empty_result(x, *result[:-1]),
+)
+OPERATORS = (OPERATOR, FUSED_OPERATOR)
 
 
 def is_by_column(x: Tensor) -> bool:
@@ -142,3 +156,8 @@ def _cost(result: Any, row: Any, col: Any, layout: str, blocks: Any, x: Any, bia
     flops = 2 * math.prod(blocks.shape) * x.shape[0] + (0 if bias is None else math.prod(result.shape))
     lookups = blocks.shape[0] if tuple(blocks.shape[1:]) == (1, 1) else 0
     return Cost(flops, size_of(row, col, blocks, x, bias), size_of(result), lookups=lookups)
+
+
+@cost_of(FUSED_OPERATOR)
+def _fused_cost(result: Any, *arguments: Any) -> Cost:
+    return with_epilogue(_cost(result, *arguments), result, arguments[-1], ())

@@ -110,15 +110,15 @@ def _of_dense_kernel(cost: Cost, result: Any, arguments: list[Any]) -> Cost:
     return Cost(flops, size_of(arguments) + spread, size_of(result) + spread, cost.parameter_bytes)
 
 
-_BIASES = {"block_linear": 5, "packed_linear": 3}  # their places among the arguments
+_BIASES = {"block_linear": 5, "fused_block_linear": 5, "packed_linear": 3}  # their places
 
 
 def _fused_into(name: str, arguments: list[Any]) -> list[str]:
     steps: list[Step] = []
     if name == "fused_segment_reduce":
         steps += epilogue.parse(arguments[6]).steps.values()
-    elif name == "packed_linear":
-        steps += epilogue.parse(arguments[5]).steps.values()
+    elif name in ("packed_linear", "fused_block_linear"):
+        steps += epilogue.parse(arguments[5 if name == "packed_linear" else 9]).steps.values()
     elif name == "edge_program":
         program = edge_program.parse(arguments[0])
         steps += [*program.steps.values(), *program.results, *epilogue.parse(arguments[8]).steps.values()]

@@ -102,7 +102,7 @@ def _is_layer(x: Any, a: Any, transposed: bool, bias: Any) -> bool:
         and surely(x.size(-1) == inputs)
         and (x.dtype, x.device) == kind
         and (bias is None or (same_shape(bias.shape, (outputs,)) and (bias.dtype, bias.device) == kind))
-        and suits_layer(a, x, -1)
+        and suits_layer(a, x, -1, takes_vectors=a._pattern.compressed_dim == transposed)
     )
 
 

@@ -49,6 +49,10 @@ CASES = {
         *([OFFSETS, COL], ["offsets", "ids"], [3, 4], 5, [BY_COL, values(2, 3)], F32, ["float32"] * 3),
     ),
     "expand_offsets": (OFFSETS, 5),
+    "fused_block_linear": (
+        *(*CSR, values(5, 4, 3), values(2, 12), values(12), 12, False, F32),
+        "t0 = relu(acc); return t0",
+    ),
     "fused_segment_reduce": (
         *(*CSR, WEIGHTS, BY_COL, 3),
         *("t0 = add(acc, x0); t1 = le(t0, 0.0); return t0, t1", [BY_ROW], ["float32", "bool"]),

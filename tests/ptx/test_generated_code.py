@@ -54,6 +54,17 @@ def test_python_launches_only_what_prepares_indices(
             assert launched <= PREPARING and found == sorts
 
 
+@torch.no_grad()
+def test_a_pruned_layer_is_launched_with_its_activation():
+    model, inputs = sd.wrap(Pruned()), pruned_inputs("cpu")
+    compiled = sd.compile(model, fullgraph=True)
+    compiled(*inputs)
+    with driver.launched_kernels() as kernels:
+        result = compiled(*inputs)
+    assert not any("linear_kernel" in name for name in kernels)
+    close(result, model(*inputs))
+
+
 def test_one_graph_serves_sizes_that_vary(monkeypatch, fresh_compiler):
     compiled = sd.compile(model := GAT(), fullgraph=True, dynamic=True)
     for nodes, edges in [(9, 24), (5, 700), (300, 130)]:

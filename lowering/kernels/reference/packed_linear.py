@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
-from sparse_dispatch.lowering.ir.epilogue import evaluate
 from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.packing import HEADER, packed_words
@@ -22,7 +21,5 @@ def packed_linear(
     offsets, ids = packed[HEADER : HEADER + rows + 1], packed[HEADER + rows + 1 :].view(torch.int16)
     row = Axis(offsets, rows, count, x.device, compressed=True)
     col = Axis(ids[:count].int() & 0xFFFF, columns, count, x.device)
-    sums = torch.empty_like(output, dtype=accumulation_dtype(x.dtype))
-    block_linear(row, col, blocks, x, bias, sums.dtype, sums)
-    output.copy_(evaluate(activation, sums, ())[0])
+    block_linear(row, col, blocks, x, bias, accumulation_dtype(x.dtype), output, activation)
     return True

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dispatch.lowering.ir.epilogue import IDENTITY
+from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.memory import as_rows
 from sparse_dispatch.lowering.kernels.triton.block_tiles import (
@@ -18,6 +20,7 @@ from sparse_dispatch.lowering.kernels.triton.block_tiles import (
     suits_dot,
 )
 from sparse_dispatch.lowering.kernels.triton.launch import ACCUMULATORS, launch
+from sparse_dispatch.lowering.kernels.triton.pointwise import activation_function
 from sparse_dispatch.lowering.torch_internals import hint_of
 
 _TILE_ELEMENTS, _MOST_SAMPLES, _MOST_OUTPUTS, _UNROLL = 512, 64, 64, 2
@@ -33,9 +36,12 @@ def _finish(
     bias: tl.tensor,
     output: tl.tensor,
     strides: tl.tuple,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     if bias is not None:
         acc += tl.load(bias + feature, is_feature, other=0).to(acc.dtype)
+    if ACTIVATION is not None:
+        acc = ACTIVATION(acc)
     target = output + sample * strides[0] + feature * strides[1]
     tl.store(target, acc.to(output.dtype.element_ty), (sample < samples) & is_feature)
 
@@ -54,6 +60,7 @@ def block_linear_kernel(
     output_strides: tl.tuple,
     samples: tl.tensor,
     block_rows: tl.tensor,
+    ACTIVATION: tl.constexpr,
     HEIGHT: tl.constexpr,
     BREADTH: tl.constexpr,
     DOWN: tl.constexpr,
@@ -83,7 +90,9 @@ def block_linear_kernel(
         shift = block * block_strides[0] + first * block_strides[2]
         right = tl.load(weights + shift, (i < HEIGHT) & inside[:, None], other=0)
         acc = add_product(acc, left, right, OPERAND, PRECISION)
-    _finish(acc, sample, block_row * HEIGHT + i, samples, i < HEIGHT, bias, output, output_strides)
+    _finish(
+        acc, sample, block_row * HEIGHT + i, samples, i < HEIGHT, bias, output, output_strides, ACTIVATION
+    )
 
 
 @triton.jit
@@ -100,6 +109,7 @@ def entry_linear_kernel(
     output_strides: tl.tuple,
     samples: tl.tensor,
     outputs: tl.tensor,
+    ACTIVATION: tl.constexpr,
     HEIGHT: tl.constexpr,
     BREADTH: tl.constexpr,
     ACC: tl.constexpr,
@@ -128,15 +138,23 @@ def entry_linear_kernel(
             term = tl.load(x + source * x_stride + sample, live & (sample < samples), other=0)
             acc += term.to(ACC) * tl.load(weight, live, other=0).to(ACC)
         done += UNROLL
-    _finish(acc, sample, feature, samples, is_feature, bias, output, output_strides)
+    _finish(acc, sample, feature, samples, is_feature, bias, output, output_strides, ACTIVATION)
 
 
 def block_linear(
-    row: Axis, col: Axis, blocks: Tensor, x: Tensor, bias: Tensor | None, acc: torch.dtype, output: Tensor
+    row: Axis,
+    col: Axis,
+    blocks: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    acc: torch.dtype,
+    output: Tensor,
+    activation: Program = IDENTITY,
 ) -> None:
     (samples, outputs), (_, height, breadth) = output.shape, blocks.shape
     matrix = (row.grouping.offsets, row.grouped_ids(col), row.grouping.order, blocks, blocks.stride())
     result = (None if bias is None else bias.contiguous(), output, output.stride(), samples)
+    then = None if activation is IDENTITY else activation_function(activation)
     if suits_dot(height, breadth, acc):
         constants = dot_constants(samples, height, breadth, x, blocks)
         if constants["OPERAND"] == tl.float32:  # a longer step spills
@@ -145,7 +163,7 @@ def block_linear(
             triton.cdiv(samples, constants["SAMPLES"]) * row.size * triton.cdiv(height, constants["DOWN"])
         )
         arguments = (*matrix, x, x.stride(), *result, row.size)
-        return launch(block_linear_kernel, x.device, programs, *arguments, **constants)
+        return launch(block_linear_kernel, x.device, programs, *arguments, ACTIVATION=then, **constants)
     features = as_rows(x.t())
     tile = min(triton.next_power_of_2(hint_of(samples) or _MOST_SAMPLES), _MOST_SAMPLES)
     rows = min(_TILE_ELEMENTS // tile, _MOST_OUTPUTS)
@@ -154,6 +172,7 @@ def block_linear(
         x.device,
         triton.cdiv(samples, tile) * triton.cdiv(outputs, rows),
         *(*matrix, features, features.stride(0), *result, outputs),
+        ACTIVATION=then,
         HEIGHT=height,
         BREADTH=breadth,
         ACC=ACCUMULATORS[acc],

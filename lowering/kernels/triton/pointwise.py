@@ -110,3 +110,10 @@ def epilogue_function(epilogue: Program, vectors: tuple[int, ...]) -> Any:
             f"tl.store(outputs[{i}] + row * width + column, {result}.to(outputs[{i}].dtype.element_ty), mask)"
         )
     return jit_from_body(body)
+
+
+@functools.cache
+def activation_function(activation: Program) -> Any:
+    name = f"activation_{hashlib.sha256(str(activation).encode()).hexdigest()[:16]}"
+    result = _value_source(activation.terms[0])
+    return jit_from_source(name, "acc", [*steps_source(activation), f"return {result}"])

@@ -16,12 +16,12 @@ _MOST_FEATURES = 1 << 15
 _MOST_OUTPUTS = 1 << 18  # as many as a vocabulary has
 
 
-def suits_layer(a: SparseTensor, x: Tensor, dim: int) -> bool:
+def suits_layer(a: SparseTensor, x: Tensor, dim: int, takes_vectors: bool = False) -> bool:
     """For single entries, `segment_reduce` is better where it need not transpose `x`."""
     pattern = a._pattern
     if x.dtype not in FLOATS:
         return False
-    fits = dim == -1 and x.dim() > 1 and surely(x.size(-1) <= _MOST_FEATURES)
+    fits = dim == -1 and (takes_vectors or x.dim() > 1) and surely(x.size(-1) <= _MOST_FEATURES)
     return pattern.block is not None or (fits and all(surely(n <= _MOST_OUTPUTS) for n in pattern.shape))
 
 

@@ -52,8 +52,17 @@ def test_an_activation_ends_before_another_operand(lowered):
 
 @pytest.mark.parametrize("kind", ["messy_csr", "csc", "bsr"])
 def test_only_compressed_outputs_are_packed(kind, lowered):
-    check(lambda w, x, b: F.linear(x, w, b), 1, kind=kind)
+    check(lambda w, x, b: F.linear(x, w, b), kind=kind)
     assert len(activations(lowered)) == (kind == "messy_csr")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("block", [None, (8, 4)], ids=str)
+def test_a_gpu_takes_the_activation(block, gpu, lowered):
+    dense, x = torch.randn(16, 8, device=gpu).tril(-8), torch.randn(2, 3, 8, device=gpu)
+    w = sd.wrap(dense.to_sparse_bsr(block) if block else dense.to_sparse_csr())
+    close(compiled(lambda w, x: F.gelu(F.linear(x, w)))(w, x), F.gelu(x.double() @ dense.double().t()))
+    assert "fused_block_linear" in lowered.after[0] and "aten.erf" not in lowered.after[0]
 
 
 def test_through_inductor(fresh_compiler):
