@@ -17,7 +17,7 @@ struct PackedLinear {
   using Tiles = typename Config::Tiles;
   using Activation = typename Config::Activation;
   static constexpr int kLanes = Config::kLanes, kHeight = Config::kHeight, kBreadth = Config::kBreadth;
-  static constexpr bool kSingle = kHeight == 1, kExpands = kSingle && kCanExpand && std::is_same_v<Acc, float>;
+  static constexpr bool kSingle = kHeight == 1, kExpands = kSingle && kLanes >= 8 && std::is_same_v<Acc, float>;
   static constexpr int kBlockLanes = min<int>(kLanes, kBreadth & -kBreadth);
   static constexpr int64_t kLeastParallelWork = 1 << 15, kPanelBytes = 256, kBatchesPerThread = 4;
   enum Status { kDone, kMismatch, kNoMemory };

@@ -30,8 +30,6 @@ SD_INLINE Acc dot_by_ids(const T* values, const uint16_t* ids, int64_t k, int64_
 }
 
 #ifdef __AVX2__
-constexpr bool kCanExpand = true;
-
 // For each byte of a bitmask, which of the next values goes to each lane. -1 stands for zero.
 struct Expansions {
   alignas(32) int32_t sources[256][8];
@@ -57,10 +55,13 @@ SD_INLINE Vec<float, N> expand(Vec<float, N> values, uint32_t bits) {
 #endif
 }
 #else
-constexpr bool kCanExpand = false;
-
 template <int N>
-Vec<float, N> expand(Vec<float, N> values, uint32_t bits);
+SD_INLINE Vec<float, N> expand(Vec<float, N> values, uint32_t bits) {
+  Vec<float, N> moved{};
+  for (int lane = 0, taken = 0; lane < N; ++lane)
+    if (bits >> lane & 1) moved[lane] = values[taken++];
+  return moved;
+}
 #endif
 
 // By spreading the values over a dense vector. It reads up to N values past the row's last. The sample must

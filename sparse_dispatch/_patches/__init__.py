@@ -23,6 +23,7 @@ def _install() -> None:
         initialisers,
         lookups,
         masked,
+        moving,
         optimizers,
         pretrained,
         torchscript,
@@ -32,6 +33,7 @@ def _install() -> None:
         patched.install()
     for saving in (exporting, pretrained, torchscript):
         saving.install()
+    moving.install()
     if dist.is_available():
         from sparse_dispatch._patches import ddp, deepspeed
 

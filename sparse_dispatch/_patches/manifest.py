@@ -81,6 +81,12 @@ INIT = Feature(
         "torch.nn.init:_no_grad_trunc_normal_(tensor, mean, std, a, b)",
     ),
 )
+MOVING = Feature(
+    "Module.to",
+    _FIRST_USE,
+    "A module with sparse parameters cannot be moved or cast once it is compiled; do that first.",
+    ("torch.utils:swap_tensors(t1, t2)",),
+)
 FLOP_COUNTER = Feature(
     "FlopCounterMode",
     f"{_FIRST_USE}, once it is imported",

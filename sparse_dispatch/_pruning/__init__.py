@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from sparse_dispatch._core.activation import first_use
+from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._modules import wrap_module
 from sparse_dispatch._pruning.conversion import convert, plan_for
 from sparse_dispatch._pruning.report import table_of
@@ -13,6 +14,15 @@ from sparse_dispatch._pruning.weights import weights_of
 from sparse_dispatch.lowering.torch_internals import never_compiled
 
 M = TypeVar("M", bound=nn.Module)
+
+
+def _call_sparse_layers(model: nn.Module) -> None:
+    """For inference, torch's encoders would hand their weights to one dense operator instead."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and any(map(is_sparse, module.parameters())):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder) and any(map(is_sparse, module.parameters())):
+            module.use_nested_tensor = False
 
 
 @never_compiled
@@ -30,6 +40,7 @@ def sparsify(model: M, *, report: bool = True) -> M:
         plans = [plan_for(weight) for weight in weights_of(model)]
         for plan in plans:
             convert(plan)
+    _call_sparse_layers(model)
     if report:
         print(table_of(plans))
     return wrap_module(model)

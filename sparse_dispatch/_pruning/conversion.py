@@ -113,7 +113,7 @@ def convert(plan: Plan) -> None:
         kept_zeros.release_zeros(holder.module, holder.name)
         if holder.masks:
             unmask(holder.module, holder.name)
-    if plan.kind == DENSE and not is_sparse(parameter):
+    if plan.kind == DENSE and not (is_sparse(parameter) or parameter.is_inference()):
         parameter.data, parameter.grad = result.data, result.grad  # the user's hooks stay on it
     else:
         parameter = in_place_of(parameter, result)

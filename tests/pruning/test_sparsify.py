@@ -10,6 +10,7 @@ from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import parametrizations, prune
 
 import sparse_dispatch as sd
+from lowered import without_inductor
 from sparse_dispatch._pruning import formats, semi_structured
 from support import BSC, BSR, CSC, CSR, close, dense64, message_of, stored_mask
 
@@ -167,12 +168,33 @@ def test_tied_layers_stay_tied(way):
     close(model(x), expected)
 
 
-def test_a_transformer_layer_runs_without_a_fallback():
-    model, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
-    for layer in (model.linear1, model.linear2, model.self_attn.out_proj):
+def test_a_transformer_runs_without_a_fallback_and_moves_after_compiling(fresh_compiler):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    last, x, padding = model.layers[1], torch.randn(2, 5, 32), torch.arange(5) > torch.tensor([[4], [2]])
+    for layer in (last.linear1, last.linear2, last.self_attn.out_proj):
         prune.remove(prune.l1_unstructured(layer, "weight", 0.8), "weight")
-    with torch.no_grad(), sd.strict():
-        close(sparsify(copy.deepcopy(model))(x), model.double()(x.double()))
+    sparse = sparsify(copy.deepcopy(model))
+    with torch.no_grad(), sd.strict(), without_inductor():
+        expected = model.double()(x.double(), src_key_padding_mask=padding)[~padding]
+        close(sparse(x, src_key_padding_mask=padding)[~padding], expected)
+        close(sd.compile(sparse.layers[1], fullgraph=True)(x), last(x.double()))
+        weight = sparse.layers[1].linear1.weight
+        assert sparse.double().layers[1].linear1.weight is weight and weight.dtype == torch.float64
+        close(weight, last.linear1.weight)
+
+
+def test_inference_mode_leaves_a_model_trainable():
+    model, other, x = pruned("hooks"), pruned(zeros=0.6), torch.randn(3, 32)
+    with torch.inference_mode():
+        sparsify(model).load_state_dict(other.state_dict())
+        for _ in range(2):
+            close(model(x), other(x))
+            close(sparsify(copy.deepcopy(other))(x), other(x))
+        expected = (hardly_pruned := pruned("hooks", 0.2))(x)
+        close(sparsify(hardly_pruned)(x), expected)
+    model(x).sum().backward()
+    other(x).sum().backward()
+    close(model[0].weight.grad, other[0].weight.grad * (other[0].weight != 0))
 
 
 def test_the_report(capsys):
