@@ -44,10 +44,12 @@ struct SampledDot {
 #pragma GCC unroll 16
         for (int v = 0; v < kVectors; ++v) (v % 2 ? odd : even) += product(at + v * kLanes);
       }
-      for (; at + kLanes <= width; at += kLanes) {
+      // Vectors go on alternating, so that the tile changes no bit.
+      for (; at + 2 * kLanes <= width; at += 2 * kLanes) {
         __builtin_prefetch(next_right + at);
-        even += product(at);
+        even += product(at), odd += product(at + kLanes);
       }
+      if (at + kLanes <= width) even += product(at), at += kLanes;
       if (at < width) odd += uncounted ? product(width - kLanes) : V{};
       store(out + k, Vec<Acc, 1>{sum_lanes<Acc, kLanes>(even + odd)});
     }

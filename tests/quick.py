@@ -69,6 +69,7 @@ CASES = {
         "a_hot_row": 3,
     },
     "fuse_epilogues": {"activations_leave_no_pointwise_node": 1, "near_misses": 2},
+    "hot": {"no_bit_changes_when_a_call_proves_hot": 2},
     "fuzz": {
         "eager": 1,
         "lowered": 3,

@@ -17,10 +17,11 @@ from pathlib import Path
 import torch
 
 from sparse_dispatch.lowering.errors import warn_once
-from sparse_dispatch.lowering.kernels.disk_cache import load_cached
+from sparse_dispatch.lowering.kernels.disk_cache import load_cached, path_of
 from sparse_dispatch.lowering.sources import CSRC
 
 Kernel = Callable[..., int]
+Recipe = tuple[str, str, int, bool]  # the arguments of `build`
 
 CPP_TYPES: dict[torch.dtype | None, str] = {
     None: "void",
@@ -87,10 +88,14 @@ def compile_source(source: str, flags: Sequence[str], library: Path) -> None:
     compile_with(compiler(), "kernel.cpp", source, flags, library)
 
 
+def _inputs(source: str) -> object:
+    return source, flags_for(source), os.environ.get("CXX")
+
+
 def _load(source: str, name: str) -> ctypes.CDLL:
-    flags = flags_for(source)
-    recipe = source, flags, os.environ.get("CXX")
-    return load_cached(name, recipe, lambda library: compile_source(source, flags, library))
+    return load_cached(
+        name, _inputs(source), lambda library: compile_source(source, flags_for(source), library)
+    )
 
 
 def _warn_no_kernels(cause: Exception) -> None:
@@ -123,6 +128,10 @@ extern "C" __attribute__((visibility("default"))) int run(const void* fields) {{
   return {"kernel.run()" if returns else "kernel.run(), 0"};
 }}
 """
+
+
+def is_built(name: str, config: str, fields: int, returns: bool) -> bool:
+    return os.path.exists(path_of(name, _inputs(kernel_source(name, config, fields, returns))))
 
 
 def build(name: str, config: str, fields: int, returns: bool = False) -> Kernel | None:

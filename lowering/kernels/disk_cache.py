@@ -79,10 +79,14 @@ def _tidy(path: Path) -> None:
                 shutil.rmtree(scratch)
 
 
-def load_cached(name: str, recipe: object, compile_to: Callable[[Path], object]) -> ctypes.CDLL:
+def path_of(name: str, recipe: object) -> Path:
     """`recipe` is all that the library depends on, but for the sources in csrc/."""
     key = hashlib.sha256(repr((recipe, _environment(name))).encode()).hexdigest()
-    library = folder() / f"{name}-{key[:32]}.so"
+    return folder() / f"{name}-{key[:32]}.so"
+
+
+def load_cached(name: str, recipe: object, compile_to: Callable[[Path], object]) -> ctypes.CDLL:
+    library = path_of(name, recipe)
     if found := _opened(library):
         return found
     from filelock import FileLock  # torch depends on it

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY
 from sparse_dispatch.lowering.ir.program import Program
 from sparse_dispatch.lowering.kernels.axis import Axis
-from sparse_dispatch.lowering.kernels.build import Kernel, build
+from sparse_dispatch.lowering.kernels.build import Kernel, Recipe, build
 from sparse_dispatch.lowering.kernels.cpu.config import (
     BLOCK,
     PreparedProduct,
@@ -20,24 +21,29 @@ from sparse_dispatch.lowering.kernels.cpu.config import (
     tile_for,
 )
 from sparse_dispatch.lowering.kernels.cpu.epilogue import Operand, epilogue_struct
-from sparse_dispatch.lowering.kernels.memory import note_gather
+from sparse_dispatch.lowering.kernels.cpu.hot import is_hot
+from sparse_dispatch.lowering.kernels.memory import as_rows, note_gather
 from sparse_dispatch.lowering.kernels.reference import segment_reduce as reference
 from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 
-@functools.cache
-def _kernel(
+def _recipe(
     inputs: tuple[torch.dtype | None, ...],
     acc: torch.dtype,
     tile: tuple[int, int],
     epilogue: Program,
     operands: tuple[Operand, ...],
     outputs: tuple[torch.dtype, ...],
-) -> Kernel | None:
+) -> Recipe:
     types = dict(zip(("Offset", "Index", "Order", "Weight", "Input"), inputs, strict=True))
     config = declarations(**types, Acc=acc, kLanes=tile[0], kVectors=tile[1], kBlock=BLOCK)
     config += epilogue_struct(epilogue, operands, outputs)
-    return build("segment_reduce", config, fields=13 + 2 * len(operands) + len(outputs), returns=True)
+    return "segment_reduce", config, 13 + 2 * len(operands) + len(outputs), True
+
+
+@functools.cache
+def _kernel(*key: Any) -> Kernel | None:
+    return build(*_recipe(*key))
 
 
 def launch(
@@ -48,14 +54,17 @@ def launch(
     epilogue: Program,
     operands: Sequence[Tensor],
     outputs: Sequence[Tensor],
+    tile: tuple[int, int] | None = None,
 ) -> bool:
     """`matrix` is the offsets, the ids, the order and the weights. False if it cannot, or an index is bad."""
     (columns, width), rows = x.shape, outputs[0].shape[0]
     x = x.contiguous() if width == 1 else x
     inputs = (*matrix, x)
     fused = tuple([Operand(t.dtype, t.stride(1) == 1) for t in operands]), tuple([t.dtype for t in outputs])
-    kernel = _kernel(tuple(map(dtype_of, inputs)), acc, tile_for(width, acc), epilogue, *fused)
-    if kernel is None:
+    key = tuple(map(dtype_of, inputs)), acc, tile or tile_for(width, acc), epilogue, *fused
+    if not (tile or epilogue is not IDENTITY or is_hot(_recipe, key, width, (nnz + columns + rows) * width)):
+        return _launch_general(matrix, nnz, x, acc, *outputs)
+    if (kernel := _kernel(*key)) is None:
         return False
     if matrix[1] is not None:
         note_gather(x, nnz)
@@ -67,6 +76,19 @@ def launch(
             *map(address_of, outputs),
         )
     )
+
+
+def _launch_general(
+    matrix: Sequence[Tensor | None], nnz: int, x: Tensor, acc: torch.dtype, output: Tensor
+) -> bool:
+    """See Note [General kernels]."""
+    *indices, weights = matrix
+    sums = output if output.dtype == acc else torch.empty_like(output, dtype=acc)
+    matrix, tile = (*indices, None if weights is None else weights.to(acc)), (min(x.size(1), 2), 1)
+    is_valid = launch(matrix, nnz, as_rows(x.to(acc)), acc, IDENTITY, (), [sums], tile)
+    if sums is not output:
+        output.copy_(sums)
+    return is_valid
 
 
 def segment_reduce(
@@ -86,12 +108,12 @@ def segment_reduce(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plain_kernel(width: int, *inputs: torch.dtype | None) -> Kernel | None:
+def _plain_key(width: int, *inputs: torch.dtype | None) -> tuple[Any, ...] | None:
     *_, weight, dtype = inputs
     if not (width and dtype in FLOATS and weight == dtype):
         return None
     acc = accumulation_dtype(dtype)
-    return _kernel(inputs, acc, tile_for(width, acc), IDENTITY, (), (dtype,))
+    return inputs, acc, tile_for(width, acc), IDENTITY, (), (dtype,)
 
 
 def prepared_product(
@@ -100,8 +122,9 @@ def prepared_product(
     """With no epilogue, for operands that fit and are contiguous."""
     (columns, *tail), rows, nnz, dtype = x.shape, offsets.numel() - 1, ids.numel(), x.dtype
     width, shape, strides = tail[0] if tail else 1, (rows, *tail), (*tail, 1)
-    kernel = _plain_kernel(width, offsets.dtype, ids.dtype, dtype_of(order), weights.dtype, dtype)
-    if kernel is None or not columns:
+    key = _plain_key(width, offsets.dtype, ids.dtype, dtype_of(order), weights.dtype, dtype)
+    is_wanted = key and columns and is_hot(_recipe, key, width, (nnz + columns + rows) * width, counts=False)
+    if not is_wanted or (kernel := _kernel(*key)) is None:  # type: ignore[misc]
         return None
 
     # Addresses are read anew: sharing memory with another process moves it.

@@ -170,6 +170,7 @@ REPLACED: dict[str, dict[str, Any]] = {
         "owned_with": lambda axis, equal=None: axis.stored if equal is None else equal,
         "unobserved": lambda compute, device: compute(),
     },
+    "kernels.cpu.hot": {"is_hot": _returning(True)},
     "kernels.cpu.scatter_product": {"suits_scattering": _returning(False)},  # it only saves Python's time
     "kernels.cpu.sparse_product": {"query": _returning(None)},  # likewise
     "kernels.reference.chunks": {"chunks": _returning([slice(None)])},
