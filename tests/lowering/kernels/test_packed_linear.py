@@ -141,7 +141,7 @@ def test_wide_vectors(block, dtype, monkeypatch, tmp_path):
         "packed_linear", launcher.config_for(dtype, *block, parse(PLAIN)), launcher.FIELDS, True
     )
     build.compile_source(
-        source, [*build._flags(source), *build._INSTRUCTION_SETS["AVX512"][1]], tmp_path / "library"
+        source, [*build.flags_for(source), *build._INSTRUCTION_SETS["AVX512"][1]], tmp_path / "library"
     )
     for samples in (1, 2, 9, 20, 40, 70, 130):
         Layer(21, 175, 0.5, block, dtype).check(samples)
