@@ -21,6 +21,7 @@ from sparse_dispatch.lowering.passes.workarounds.pick_by_aten import pick_by_ate
 from sparse_dispatch.lowering.passes.workarounds.round_compared import round_compared
 from sparse_dispatch.lowering.passes.workarounds.store_masks_as_bytes import store_masks_as_bytes
 from sparse_dispatch.lowering.passes.workarounds.unalias_index_put import unalias_index_put
+from sparse_dispatch.lowering.passes.zeros import ZERO_PASSES
 
 JOINT_PASSES = (
     gather_masked_rows,
@@ -31,6 +32,7 @@ JOINT_PASSES = (
     fuse_edges,
     round_compared,
     pack_layers,
+    *ZERO_PASSES,
     prepare_indices,
 )
 LAST_JOINT_PASSES = (keep_overwritten, name_sizes)
@@ -50,9 +52,9 @@ def _run(passes: Sequence[Callable[[Graph], None]], graph: Graph) -> None:
         graph.lint()
 
 
-def run_joint_passes(graph: Graph) -> None:
+def run_joint_passes(graph: Graph, skip_zeros: bool = True) -> None:
     """On forward and backward together, before the partitioner chooses what to save."""
-    _run(JOINT_PASSES, graph)
+    _run([rewrite for rewrite in JOINT_PASSES if skip_zeros or rewrite not in ZERO_PASSES], graph)
 
 
 def run_last_joint_passes(graph: Graph) -> None:

@@ -62,19 +62,20 @@ register_lowerings()
 class _Passes(CustomGraphPass):
     """The user's own passes, then ours."""
 
-    def __init__(self, users_passes: Any, ours: Callable[[Graph], None]) -> None:
-        self.ours = ours
+    def __init__(self, users_passes: Any, ours: Callable[..., None], *options: Any) -> None:
+        self.ours, self.options = ours, options
         self.users_passes = [p for p in leaves(users_passes) if p is not None]
 
     def __call__(self, graph: Graph) -> None:
         for users_pass in self.users_passes:
             users_pass(graph)
-        self.ours(graph)
+        self.ours(graph, *self.options)
 
     def uuid(self) -> Any:
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.users_passes]
         # Checks send CPU tensors the GPU's way, and their graphs must not serve the CPU's.
-        return None if None in theirs else (package_digest(), runs_cpp_on(torch.device("cpu")), *theirs)
+        ours = package_digest(), runs_cpp_on(torch.device("cpu")), *self.options
+        return None if None in theirs else (*ours, *theirs)
 
 
 class _Partitioner(CustomPartitionerFn):
@@ -167,8 +168,8 @@ class _OnCalls(getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass
         return None if theirs is None else (package_digest(), theirs)
 
 
-def _on_joint_graph(graph: Graph) -> None:
-    run_joint_passes(graph)
+def _on_joint_graph(graph: Graph, skip_zeros: bool) -> None:
+    run_joint_passes(graph, skip_zeros)
     spare_constant_folding(graph)
 
 
@@ -180,6 +181,9 @@ def spare_constant_folding(graph: Graph) -> None:
 
 
 def configured(mode: str | None, options: Any) -> Any:
+    options = dict(options or {})
+    if not isinstance(skip_zeros := options.pop("skip_zeros", True), bool):
+        raise TypeError(f"compile: the option skip_zeros must be True or False, not {skip_zeros!r}")
     inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)
 
     def setting(name: str) -> Any:
@@ -187,7 +191,7 @@ def configured(mode: str | None, options: Any) -> Any:
 
     cacheable = {f"{f.__module__}.{f.__name__}": package_digest() for f in _IN_GRAPH_FUNCTIONS}
     inductor.config |= {
-        "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), _on_joint_graph),
+        "joint_custom_pre_pass": _Passes(setting("joint_custom_pre_pass"), _on_joint_graph, skip_zeros),
         "joint_graph_constant_folding": setting("joint_graph_constant_folding"),  # so that it is restored
         "custom_partitioner_fn": _Partitioner(setting("custom_partitioner_fn")),
         "post_grad_custom_post_pass": _Passes(setting("post_grad_custom_post_pass"), run_post_grad_passes),

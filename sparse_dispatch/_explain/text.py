@@ -15,6 +15,7 @@ _QUESTIONS = {
     "order": "order of products",
     "kernel": "kernel",
     "edges": "edges",
+    "zeros": "zeros",
     "product": "matrix product",
     "all-reduce": "all-reduce",
 }

@@ -7,10 +7,11 @@ import time
 import traceback
 import warnings
 
+from fuzz.dense import check_dense
 from fuzz.programs import MODES, check
 from fuzz.writes import check_writes
 
-KINDS = {"programs": check, "writes": check_writes}
+KINDS = {"programs": check, "writes": check_writes, "dense": check_dense}
 
 
 def main():

@@ -1,0 +1,58 @@
+"""Whether skipping the zeros in dense code pays."""
+
+from collections.abc import Iterable, Sequence
+
+from sparse_dispatch.lowering.cost.choices import Choice, dense_product
+from sparse_dispatch.lowering.cost.formula import Cost, sorting, total
+from sparse_dispatch.lowering.cost.machine import Machine
+
+QUESTION, SKIPPED, COMPUTED = "zeros", "skipped", "computed"
+
+_MARGIN = 1.5  # a dense product is nearer to its nominal rate than a sparse one
+_ROWS_FOR_A_PASS = 16  # elements in a cache line
+_PACKING = 16  # a BLAS spends as long on laying a matrix out as on multiplying so many rows by it
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.99 else "100%"
+
+
+def is_few(entries: int, rows: int) -> bool:
+    """Whether fetching so many rows element by element beats one pass over all."""
+    return entries * _ROWS_FOR_A_PASS < rows
+
+
+def batched(batch: int, rows: int, inner: int, columns: int, itemsize: int) -> Cost:
+    return Cost(*(batch * n for n in dense_product(rows, inner, columns, itemsize)))
+
+
+def on_rows(entries: int, sources: int, targets: int, width: int, itemsize: int) -> list[Cost]:
+    """Each entry fetches one row."""
+    row = width * itemsize
+    gathered, footprint = entries * row, min(sources, entries) * row
+    product = Cost(2 * entries * width, gathered, targets * row, 0, 0, entries + targets, gathered, footprint)
+    return [sorting(entries), product]
+
+
+def grouped(rows: int, types: int, inner: int, columns: int, itemsize: int, is_indexed: bool) -> list[Cost]:
+    """Each row has the matrix of its type. Rows are copied to lie together."""
+    moved = Cost(0, rows * inner * itemsize, rows * columns * itemsize)
+    product = dense_product(rows + _PACKING * types * is_indexed, inner, columns, itemsize)
+    matrices = Cost(0, types * inner * columns * itemsize)
+    calls = [Cost()] * (types // 8 * is_indexed)
+    return [total([moved, sorting(rows * is_indexed)]), total([product, matrices]), *calls]
+
+
+def skipping(machine: Machine, dense: Cost, sparse: Sequence[Cost], spares_more: bool, remark: str) -> Choice:
+    """If it `spares_more`, in the products before it, a few calls and the margin are a small price."""
+    costs = {COMPUTED: machine.seconds(dense), SKIPPED: machine.seconds(*sparse)}
+    price = costs[SKIPPED] - len(sparse) * machine.call if spares_more else _MARGIN * costs[SKIPPED]
+    return Choice(QUESTION, SKIPPED if price < costs[COMPUTED] else COMPUTED, costs, remark=remark)
+
+
+def is_better(choice: Choice, other: Choice) -> bool:
+    return choice.chosen == SKIPPED and choice.costs[SKIPPED] < other.costs[SKIPPED]
+
+
+def saves_time(made: Iterable[Choice]) -> bool:
+    return sum(c.costs[COMPUTED] - _MARGIN * c.costs[SKIPPED] for c in made if c.chosen == SKIPPED) > 0
