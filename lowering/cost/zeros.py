@@ -4,13 +4,19 @@ from collections.abc import Iterable, Sequence
 
 from sparse_dispatch.lowering.cost.choices import Choice, dense_product
 from sparse_dispatch.lowering.cost.formula import Cost, sorting, total
-from sparse_dispatch.lowering.cost.machine import Machine
+from sparse_dispatch.lowering.cost.machine import CPU, Machine
 
 QUESTION, SKIPPED, COMPUTED = "zeros", "skipped", "computed"
 
 _MARGIN = 1.5  # a dense product is nearer to its nominal rate than a sparse one
 _ROWS_FOR_A_PASS = 16  # elements in a cache line
 _PACKING = 16  # a BLAS spends as long on laying a matrix out as on multiplying so many rows by it
+
+# Reading a sample of a mask takes some tens of microseconds, which must be lost in the dense kernel's time.
+LEAST_MASKED_FLOPS = 250_000_000
+_LOOKUPS_OF_AN_ENTRY = 4  # to list it, to sort it and to fetch its weight
+_DENSE_SPEEDS = {8: 0.5, 4: 1.0, 2: 3.0}  # by itemsize; many CPUs have instructions for half precision
+_ATTENTION_EFFICIENCY = 0.7  # of our kernel, against ATen's
 
 
 def percent(share: float) -> str:
@@ -56,3 +62,16 @@ def is_better(choice: Choice, other: Choice) -> bool:
 
 def saves_time(made: Iterable[Choice]) -> bool:
     return sum(c.costs[COMPUTED] - _MARGIN * c.costs[SKIPPED] for c in made if c.chosen == SKIPPED) > 0
+
+
+def most_share_of_product(other_side: int, itemsize: int) -> float:
+    """Of a mask that is set, for each element of which a dense product has `other_side` terms."""
+    speed = _DENSE_SPEEDS[itemsize]
+    dense, reading = 2 * other_side / (CPU.flops * speed), 2 * itemsize / CPU.memory_bandwidth
+    entry = 2 * other_side / CPU.sparse_flops * max(itemsize / 4, 1) + _LOOKUPS_OF_AN_ENTRY * CPU.lookup
+    return round((dense - reading) / (_MARGIN * entry), 3)
+
+
+def most_share_of_attention(itemsize: int) -> float:
+    """Of the keys, that a tile of queries uses on average."""
+    return _ATTENTION_EFFICIENCY / max(_DENSE_SPEEDS[itemsize], 1)

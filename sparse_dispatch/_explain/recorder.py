@@ -137,7 +137,8 @@ class Recorder:
 
     def see_choice(self, choice: choices.Choice, stack_trace: str | None) -> None:
         self._ran_densely |= choice.question == "kernel" and choice.chosen == choices.DENSE
-        found = self._source if choice.question == "kernel" else sources.in_trace(stack_trace), choice
+        is_made_in_call = choice.question in ("kernel", "mask")
+        found = self._source if is_made_in_call else sources.in_trace(stack_trace), choice
         if found not in self.choices:
             self.choices.append(found)
 

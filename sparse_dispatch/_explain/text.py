@@ -16,6 +16,7 @@ _QUESTIONS = {
     "kernel": "kernel",
     "edges": "edges",
     "zeros": "zeros",
+    "mask": "zeros of a mask",
     "product": "matrix product",
     "all-reduce": "all-reduce",
 }

@@ -13,7 +13,7 @@ from sparse_dispatch.lowering.passes.edges import forms
 from sparse_dispatch.lowering.passes.edges.forms import Index, Size, shape_of, value_of
 from sparse_dispatch.lowering.passes.pointwise import CAST
 from sparse_dispatch.lowering.primitives import edge_program
-from sparse_dispatch.lowering.torch_internals import sort_topologically
+from sparse_dispatch.lowering.torch_internals import leaves, sort_topologically
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ class Builder:
     def before(self, node: Node) -> Iterator[None]:
         """New nodes belong where this one does: to forward or backward, and to its line of the model."""
         self._meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
-        self._example = value_of(node)
+        self._example = leaves(node.meta["val"])[0]
         with self.graph.inserting_before(node):
             yield
 
