@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from sparse_dispatch._backend import ordering, sampling
+from sparse_dispatch._backend import attention, ordering, sampling
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.launching.inductor import register_lowerings
@@ -46,6 +46,7 @@ _IN_GRAPH_FUNCTIONS = (
     batched_lookups,
     *sampling.IN_GRAPH,
     *ordering.IN_GRAPH,
+    *attention.IN_GRAPH,
 )
 
 
@@ -180,10 +181,16 @@ def spare_constant_folding(graph: Graph) -> None:
         config.joint_graph_constant_folding = False
 
 
+def skips_zeros(options: Any) -> bool:
+    """The one option that is not Inductor's."""
+    if not isinstance(value := (options or {}).get("skip_zeros", True), bool):
+        raise TypeError(f"compile: the option skip_zeros must be True or False, not {value!r}")
+    return value
+
+
 def configured(mode: str | None, options: Any) -> Any:
-    options = dict(options or {})
-    if not isinstance(skip_zeros := options.pop("skip_zeros", True), bool):
-        raise TypeError(f"compile: the option skip_zeros must be True or False, not {skip_zeros!r}")
+    skip_zeros = skips_zeros(options)
+    options = {name: value for name, value in (options or {}).items() if name != "skip_zeros"}
     inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)
 
     def setting(name: str) -> Any:
