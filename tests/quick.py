@@ -6,6 +6,21 @@ from collections import defaultdict
 
 # How many cases of each test, spread evenly over its parameters.
 CASES = {
+    "analysis": {
+        "only_the_encoder_of_an_autoencoder_stays_dense": 1,
+        "only_the_chosen_experts_are_computed": 1,
+        "changing_sizes_checkpoints_and_half_precision": 0,
+        "the_option_brings_back_the_nan_of_a_skipped_row": 0,
+        "on_a_gpu": 0,
+        "random_dense_programs": 3,
+    },
+    "masks": {
+        "masked_products": 2,
+        "attention": 2,
+        "attention_in_less_precision": 0,
+        "one_graph_serves_every_density_and_length": 0,
+    },
+    "masked_attention": {"spellings_keep_their_empty_rows": 2, "what_is_no_fused_attention_stays": 1},
     "aliases": {
         "a_native_input_changes_as_in_eager_mode": 3,
         "writes_through_views_have_their_gradients": 1,

@@ -36,7 +36,12 @@ def _new_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ..
 
 
 def _ran_sparsely(
-    inputs: Sequence[Tensor], results: Sequence[Tensor], mask: Tensor, words: Tensor, counts: Tensor, scale: Any
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    mask: Tensor,
+    words: Tensor,
+    counts: Tensor,
+    scale: Any,
 ) -> bool:
     (_, used, has_bias), acc, width = counts.tolist(), accumulation_dtype(inputs[0].dtype), inputs[0].size(3)
     if used < 0 or (kernel := cpu.kernel_for(acc, mask.dtype, width)) is None:
@@ -82,7 +87,9 @@ BACKWARD = define(
 
 
 @cost_of(FORWARD, BACKWARD)
-def _cost(results: Any, q: Any, k: Any, v: Any, mask: Any, words: Any, counts: Any, _: Any, *rest: Any) -> Cost:
+def _cost(
+    results: Any, q: Any, k: Any, v: Any, mask: Any, words: Any, counts: Any, _: Any, *rest: Any
+) -> Cost:
     """Forward has two products, and backward five. Each tile of queries meets the keys that it uses."""
     used = counted("used_keys", lambda words, counts: count_or(words.numel(), counts, 1), words, counts)
     rows = math.prod(q.shape[:2]) * ((q.shape[2] + ROWS - 1) // ROWS) * ROWS

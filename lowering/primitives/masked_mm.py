@@ -84,7 +84,9 @@ OPERATOR = define(
 
 
 @cost_of(OPERATOR)
-def _cost(result: Any, a: Any, b: Any, bias: Any, mask: Any, words: Any, counts: Any, role: str, *_: Any) -> Cost:
+def _cost(
+    result: Any, a: Any, b: Any, bias: Any, mask: Any, words: Any, counts: Any, role: str, *_: Any
+) -> Cost:
     nnz = counted("kept", lambda mask, counts: count_or(mask.numel(), counts, 0), mask, counts)
     other_side = {LEFT: b.shape[1], RIGHT: a.shape[0], RESULT: a.shape[1]}[role]
     return Cost(2 * nnz * other_side, size_of(a, b, bias, words), size_of(result))

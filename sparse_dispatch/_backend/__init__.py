@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from sparse_dispatch._backend import aliases, attention, boundary, inductor, ordering, sampling, tables
+from sparse_dispatch._backend import aliases, boundary, inductor, masked_attention, ordering, sampling, tables
 from sparse_dispatch._backend.dynamo import graphs, hooks
 from sparse_dispatch._backend.dynamo.double_backward import refusing_double_backward
 from sparse_dispatch._core.activation import first_use
@@ -20,10 +20,13 @@ from sparse_dispatch.lowering.torch_internals import with_torch_function
 
 
 def lower(
-    graph: GraphModule, inputs: Sequence[Any], compile_plain: Callable[..., Callable[..., Any]], skip_zeros: bool = True
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    compile_plain: Callable[..., Callable[..., Any]],
+    skip_zeros: bool = True,
 ) -> Callable[..., Any]:
     """compile_plain(graph, inputs) gets a graph whose inputs and outputs are plain tensors."""
-    graph = attention.with_fused_attention(graph) if skip_zeros else graph
+    graph = masked_attention.with_fused_attention(graph) if skip_zeros else graph
     if not graphs.has_sparse_work(graph):
         return compile_plain(graph, inputs)  # it may pass messages
     with with_torch_function():

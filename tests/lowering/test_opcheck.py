@@ -29,6 +29,11 @@ BAGS = Feature(0, 1, 2, 3, "sum", 1, True, False)
 LOOKUPS = str(Plan((BAGS, BAGS._replace(weights=None, mode="max")), (Output(1, (0, 1)),)))
 AXES = [(OFFSETS, "offsets", 3), (COL, "ids", 4)]
 PACKED = torch.tensor([3, 4, 5, 0, 0, 3, 3, 5, 1 | 3 << 16, 1, 2], dtype=torch.int32)
+# The tiles of a 3 x 4 mask.
+WORDS, COUNTS = torch.tensor([[[[4, 1, 4, 1]]]]).int(), torch.tensor([4, 4, 0])
+MASK = (WORDS[0, 0] >> torch.arange(3)[:, None]) % 2 == 1
+HEADS = [values(1, 2, rows, 20).double() for rows in (3, 4, 4)]
+ATTENTION = (*HEADS, MASK.double().log(), WORDS, COUNTS, None)
 
 CASES = {
     "add_compressed": ([OFFSETS, SORTED] * 2, WEIGHTS, WEIGHTS + 1, 0.5, 4, torch.int64, True),
@@ -65,6 +70,9 @@ CASES = {
     "list_ids": (OFFSETS, "offsets", 3, 5, torch.int32, torch.tensor([4, 0, 1, 3, 2])),
     "locate": ([ROW, COL], [torch.tensor([0, 2]), torch.tensor([1, 2])], [3, 4]),
     "look_up": ([BY_COL, COL, OFFSETS, WEIGHTS], LOOKUPS, True),
+    "masked_attention": ATTENTION,
+    "masked_attention_backward": (*ATTENTION, HEADS[0], values(1, 2, 3).double(), HEADS[0]),
+    "masked_mm": (values(3, 4) * MASK, BY_COL, None, MASK, WORDS, COUNTS, "left", False, 0.5),
     "match": ([ROW], [COL], [4]),
     "occurrences": (COL,),
     "pack_pattern": (OFFSETS, COL, 3, 4),
@@ -83,6 +91,7 @@ CASES = {
     "solve": (torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]), values(4), BY_ROW, "general"),
     "sparse_product": (*CSR, WEIGHTS, COL, ROW, "coo", WEIGHTS + 1, 3, 4, 3),
     "take_segments": (OFFSETS, torch.tensor([2, 1, 0, 2]), [COL, values(5, 2)], None),
+    "tile_mask": (MASK, False, 0.5),
     "transpose_compressed": (OFFSETS, COL, WEIGHTS, 4, torch.int64, True),
     "true_positions": (BY_COL > 0,),
 }

@@ -23,7 +23,9 @@ def kernel_for(acc: torch.dtype, bias: torch.dtype, width: int) -> Kernel | None
 def _fields(x: Tensor | None) -> tuple[int, ...]:
     if x is None:
         return 0, 0, 0, 0
-    return x.data_ptr(), *[stride * (size != 1) for stride, size in zip(x.stride()[:3], x.shape, strict=False)]
+    return x.data_ptr(), *[
+        stride * (size != 1) for stride, size in zip(x.stride()[:3], x.shape, strict=False)
+    ]
 
 
 def masked_attention(

@@ -21,7 +21,9 @@ def lowest_in(dtype: torch.dtype) -> int:
 def _tiling_kernel(dtype: torch.dtype, is_added: bool) -> Kernel | None:
     acc = torch.float32 if dtype == torch.bool else accumulation_dtype(dtype)
     lanes, lowest = instruction_set()[0] // acc.itemsize, lowest_in(dtype) if is_added else 0
-    return build("tile_mask", declarations(T=dtype, Acc=acc, kLanes=lanes, kIsAdded=is_added, kLowest=lowest), 12)
+    return build(
+        "tile_mask", declarations(T=dtype, Acc=acc, kLanes=lanes, kIsAdded=is_added, kLowest=lowest), 12
+    )
 
 
 def tile_mask(mask: Tensor, is_added: bool, step: int, words: Tensor, counts: Tensor) -> bool:

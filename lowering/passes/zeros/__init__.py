@@ -3,8 +3,8 @@
 before:  y = mm(scatter(zeros, 1, ids, v), w); dv = gather(mm(g, w.T), 1, ids)
 after:   y = segment_reduce(rows, ids, v, w); dv = sampled_dot(rows, ids, g, w)
 
-`analysis` handles the zeros whose number the shapes decide. It starts from `sources`, follows `rules`, and ends
-in `products`. `masks` handles those whose number only the data tells.
+`analysis` handles the zeros whose number the shapes decide. It starts from `sources`, follows `rules`, and
+ends in `products`. `masks` handles those whose number only the data tells.
 
 Forward and backward are one graph here, so a rewrite only has to keep a node's value.
 """

@@ -34,7 +34,7 @@ from sparse_dispatch.lowering.passes.zeros.labels import Dims, Labelled, fresh, 
 from sparse_dispatch.lowering.passes.zeros.rules import is_pointwise, operands_of
 from sparse_dispatch.lowering.passes.zeros.sources import number_in
 from sparse_dispatch.lowering.passes.zeros.tensors import Tensors, dtype_of
-from sparse_dispatch.lowering.passes.zeros.views import after_view, behind_views, operand, viewed_by
+from sparse_dispatch.lowering.passes.zeros.views import after_view, base_of, behind_views, operand, viewed_by
 from sparse_dispatch.lowering.primitives import masked_attention, masked_mm, tile_mask
 from sparse_dispatch.lowering.torch_internals import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD, leaves
 
@@ -42,9 +42,23 @@ aten = torch.ops.aten
 
 _NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
 # These keep the zeros of their first operand.
-_KEEPING = (CAST.default, aten.relu.default, aten.neg.default, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
+_KEEPING = (
+    CAST.default,
+    aten.relu.default,
+    aten.neg.default,
+    aten.div.Tensor,
+    aten.mul.Scalar,
+    aten.div.Scalar,
+)
 # These give a finite number for a zero that stands in for an element which is not read.
-_HARMLESS = (CAST.default, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.neg.default, aten.relu.default)
+_HARMLESS = (
+    CAST.default,
+    aten.add.Tensor,
+    aten.sub.Tensor,
+    aten.mul.Tensor,
+    aten.neg.default,
+    aten.relu.default,
+)
 _DEEPEST = 4  # operators between a mask and its product
 
 
@@ -57,6 +71,12 @@ def _is_random(node: Node, depth: int = _DEEPEST) -> bool:
     is_drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     passes_on = depth and (is_pointwise(node) or viewed_by(node) or node.target is operator.getitem)
     return is_drawn or bool(passes_on and any(_is_random(x, depth - 1) for x in node.all_input_nodes))
+
+
+def _is_one_hot(node: Node) -> bool:
+    """The analysis has decided on it already."""
+    counts = any(base_of(x).target is torch.ops.prims.iota.default for x in node.all_input_nodes)
+    return counts and node.target is aten.eq.Tensor
 
 
 def _is_input(node: Node) -> bool:
@@ -91,10 +111,14 @@ def _frozen_weights(x: Labelled) -> _Mask | None:
 def _as_mask(node: Node, dims: Dims, is_negated: bool = False) -> _Mask | None:
     """Of a pointwise operation with these dimensions. It must not be broadcast."""
     x = operand(node, dims)
-    while x.node.target in (CAST.default, *_NEGATIONS) and value_of(source := x.node.all_input_nodes[0]).dtype == torch.bool:
+    while (
+        x.node.target in (CAST.default, *_NEGATIONS)
+        and value_of(source := x.node.all_input_nodes[0]).dtype == torch.bool
+    ):
         is_negated ^= x.node.target in _NEGATIONS
         x = behind_views(Labelled(source, x.dims))
     is_boolean = dtype_of(x) == torch.bool and not is_backward(x.node) and not _is_random(x.node)
+    is_boolean = is_boolean and not _is_one_hot(x.node)
     is_whole = len(labels_in(x.dims)) == len(labels_in(dims))
     return _Mask(x, is_negated) if is_whole and (is_boolean or _is_factor_of_parameter(x.node)) else None
 
@@ -146,7 +170,10 @@ class _Masking(Tensors):
 
     def _tell(self, node: Node, remark: str) -> None:
         if not is_backward(node):
-            choices.tell(choices.Choice(costs.QUESTION, costs.COMPUTED, {}, remark=remark), node.meta.get("stack_trace"))
+            choices.tell(
+                choices.Choice(costs.QUESTION, costs.COMPUTED, {}, remark=remark),
+                node.meta.get("stack_trace"),
+            )
 
     def _pays(self, node: Node, flops: Any) -> bool:
         if not runs_cpp(value_of(node.all_input_nodes[0])):
@@ -180,7 +207,12 @@ class _Masking(Tensors):
 
     def _has_layout_of(self, node: Node, new: Node) -> bool:
         def strides(x: Node) -> list[Any]:
-            return [plain(step) for y in x.meta["val"] for step, n in zip(y.stride(), y.shape, strict=True) if plain(n) != 1]
+            return [
+                plain(step)
+                for y in x.meta["val"]
+                for step, n in zip(y.stride(), y.shape, strict=True)
+                if plain(n) != 1
+            ]
 
         return strides(node) == strides(new)
 

@@ -2,9 +2,9 @@
 
 Note [Scattered tensors]
 `values` lies at the positions that `dims` names; see Note [Labels]. `zeros.scatter(1, ids, v)` has the dims
-[t, ids[t, k]] and the values v[t, k], where k is a *hidden* label. Entries that share a position add up, which
-linear operations need not know. For the others the entries are *merged*: the last at each position holds the
-sum, and the rest hold `fill`. A `fill` other than zero needs merged entries.
+[t, ids[t, k]] and the values v[t, k], where k is a *hidden* label. Entries that share a position add up,
+which linear operations need not know. For the others the entries are *merged*: the last at each position
+holds the sum, and the rest hold `fill`. A `fill` other than zero needs merged entries.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The operators with which dense code makes a scattered tensor, and those with which it reads a few elements."""
+"""How dense code makes a scattered tensor, and how it reads a few elements of a dense one."""
 
 import math
 from typing import Any

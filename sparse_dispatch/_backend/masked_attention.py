@@ -34,14 +34,22 @@ Order = list[int] | None  # of a permutation
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, masks: Sequence[Tensor], shown: Sequence[bool], empty: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    masks: Sequence[Tensor],
+    shown: Sequence[bool],
+    empty: float,
 ) -> Tensor:
     """A boolean mask shows the scores where it is `shown`; another is added to them.
 
     A row with nothing shown gets `empty` times the mean of the values, as the softmax that was written gives it.
     """
     if masks[0].dtype == torch.bool:
-        mask = functools.reduce(operator.and_, (x if true else ~x for x, true in zip(masks, shown, strict=True)))
+        mask = functools.reduce(
+            operator.and_, (x if true else ~x for x, true in zip(masks, shown, strict=True))
+        )
         has_entries = mask.any(-1, keepdim=True)
     else:
         mask = masks[0]
@@ -50,7 +58,9 @@ def attend(
     operands = [*(x.expand(*batch, -1, -1) for x in (q, k, v)), mask]
     operands = [x if x.stride(-1) == 1 else x.contiguous() for x in operands]
     q4, k4, v4, mask = (x[(None,) * (4 - x.dim())] for x in operands)
-    out = torch.nn.functional.scaled_dot_product_attention(q4, k4, v4, mask, scale=scale)[(0,) * (2 - len(batch))]
+    out = torch.nn.functional.scaled_dot_product_attention(q4, k4, v4, mask, scale=scale)[
+        (0,) * (2 - len(batch))
+    ]
     if empty != 0:
         out = out + torch.where(has_entries, 0, empty).to(v.dtype) * v.mean(-2, keepdim=True)
     return out.contiguous()
@@ -63,19 +73,36 @@ def _as_matmul(node: Node) -> tuple[Any, Order, Any, Order, Order] | None:
     """It is (a.permute(first) @ b.permute(second)).permute(third)."""
     args: Any = node.args
     if name_of(node) in _PRODUCTS and len(args) == 2 and not node.kwargs:
-        return (args[0], None, args[1], None, None) if all(is_dense(x) and example_of(x).dim() > 1 for x in args) else None
-    if name_of(node) != "einsum" or len(args) != 3 or not isinstance(args[0], str) or not all(map(is_dense, args[1:])):
+        return (
+            (args[0], None, args[1], None, None)
+            if all(is_dense(x) and example_of(x).dim() > 1 for x in args)
+            else None
+        )
+    if (
+        name_of(node) != "einsum"
+        or len(args) != 3
+        or not isinstance(args[0], str)
+        or not all(map(is_dense, args[1:]))
+    ):
         return None
     terms = args[0].replace(" ", "").replace("->", ",").split(",")
     if len(terms) != 3 or "->" not in args[0]:
         return None
     ranks = [example_of(x).dim() for x in (*args[1:], node)]
-    a, b, c = (term.replace("...", "0123456789"[: max(rank - len(term) + 3, 0)][::-1]) for term, rank in zip(terms, ranks, strict=True))
-    batch, rows, columns = ([n for n in c if (n in a, n in b) == places] for places in ((True, True), (True, False), (False, True)))
+    a, b, c = (
+        term.replace("...", "0123456789"[: max(rank - len(term) + 3, 0)][::-1])
+        for term, rank in zip(terms, ranks, strict=True)
+    )
+    batch, rows, columns = (
+        [n for n in c if (n in a, n in b) == places]
+        for places in ((True, True), (True, False), (False, True))
+    )
     inner = [n for n in a if n in b and n not in c]
     if not (len(rows) == len(columns) == len(inner) == 1 and len(a) == len(b) == len(c) == len(batch) + 2):
         return None
-    first, second = ([term.index(n) for n in (*batch, *rest)] for term, rest in ((a, rows + inner), (b, inner + columns)))
+    first, second = (
+        [term.index(n) for n in (*batch, *rest)] for term, rest in ((a, rows + inner), (b, inner + columns))
+    )
     return args[1], first, args[2], second, [(batch + rows + columns).index(n) for n in c]
 
 
@@ -123,9 +150,8 @@ class _Chain:
         others: Any = [x for x in node.args if x not in self.nodes]
         has_one = len(node.args) == 2 and len(others) == 1 and not node.kwargs
         is_added = len(self.masks) > len(self.fills)
-        if has_one and isinstance(others[0], int | float) and others[0] > 0 and not is_added:
-            if name != "mul" and (name != "div" or node.args[0] not in self.nodes):
-                return False
+        scales = has_one and (name == "mul" or (name == "div" and node.args[0] in self.nodes))
+        if scales and isinstance(others[0], int | float) and others[0] > 0 and not is_added:
             factor = others[0] if name == "mul" else 1 / others[0]
             self.scale, self.fills = self.scale * factor, [fill * factor for fill in self.fills]
         elif (found := self._fill(node, name)) and not is_added:
@@ -134,18 +160,26 @@ class _Chain:
         elif name == "add" and has_one and is_dense(others[0]) and not self.masks:
             # Under finfo.min in a whole row, the fused kernel's gradients are not those of the softmax.
             self.masks.append(others[0])
-            return example_of(others[0]).dtype == example_of(self.scores).dtype and not example_of(node).requires_grad
+            return (
+                example_of(others[0]).dtype == example_of(self.scores).dtype
+                and not example_of(node).requires_grad
+            )
         elif name == "softmax" and _argument(node, 1, "dim") in (-1, example_of(node).dim() - 1):
             self.empty = math.nan if set(self.fills) <= {-math.inf} else 1.0
             lowest = lowest_in(example_of(self.scores).dtype)
-            return bool(self.masks) and len(set(self.fills)) < 2 and all(fill <= lowest for fill in self.fills)
+            return (
+                bool(self.masks) and len(set(self.fills)) < 2 and all(fill <= lowest for fill in self.fills)
+            )
         else:
             return False
         return True
 
     def _takes_weights(self, node: Node, name: str) -> bool:
         if name == "dropout":
-            return _argument(node, 1, "p") == 0 or False in (_argument(node, 2, "training"), node.kwargs.get("train"))
+            return _argument(node, 1, "p") == 0 or False in (
+                _argument(node, 2, "training"),
+                node.kwargs.get("train"),
+            )
         if name == "nan_to_num" and _argument(node, 1, "nan") in (None, 0):
             self.empty = self.empty if self.empty == self.empty else 0.0
             return True
@@ -162,7 +196,9 @@ class _Chain:
             return False
         if name in _CASTS:
             return node.args[0] in self.nodes
-        return (self._takes_scores if self.empty is None else self._takes_weights)(node, _IN_PLACE.get(name, name))
+        return (self._takes_scores if self.empty is None else self._takes_weights)(
+            node, _IN_PLACE.get(name, name)
+        )
 
 
 def _chain_from(scores: Node) -> tuple[_Chain, Node] | None:
@@ -200,7 +236,12 @@ def _fits(chain: _Chain, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> bool:
 
 
 def _rewrite(scores: Node, is_dry_run: bool) -> bool:
-    if not scores.users or not (first := _as_matmul(scores)) or not _is_identity(first[4]) or not (found := _chain_from(scores)):
+    if (
+        not scores.users
+        or not (first := _as_matmul(scores))
+        or not _is_identity(first[4])
+        or not (found := _chain_from(scores))
+    ):
         return False
     chain, end = found
     weights, weights_order, v, v_order, out_order = _as_matmul(end)  # type: ignore[misc]
@@ -220,7 +261,9 @@ def _rewrite(scores: Node, is_dry_run: bool) -> bool:
 
     with end.graph.inserting_before(end):
         q, k, v = (x if _is_identity(order) else call(torch.permute, x, order) for x, order in operands)
-        result = call(attend, q, call(torch.transpose, k, -1, -2), v, chain.scale, chain.masks, chain.shown, chain.empty)
+        result = call(
+            attend, q, call(torch.transpose, k, -1, -2), v, chain.scale, chain.masks, chain.shown, chain.empty
+        )
         result = result if _is_identity(out_order) else call(torch.permute, result, out_order)
     result.meta = end.meta
     end.replace_all_uses_with(result)
