@@ -79,7 +79,8 @@ def _backward(*arguments: Any) -> Any:
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor mask, Tensor words, Tensor counts, float? scale"
 FORWARD = define(f"masked_attention({_INPUTS}) -> (Tensor, Tensor)", _forward, _new_outputs, needs_host=True)
 BACKWARD = define(
-    f"masked_attention_backward({_INPUTS}, Tensor out, Tensor logsumexp, Tensor grad) -> (Tensor, Tensor, Tensor)",
+    f"masked_attention_backward({_INPUTS}, Tensor out, Tensor logsumexp, Tensor grad)"
+    " -> (Tensor, Tensor, Tensor)",
     _backward,
     _new_gradients,
     needs_host=True,

@@ -1,8 +1,8 @@
-"""masked_mm: a @ b + bias, where a mask tells the zeros of an operand, or the part of the result that is read.
+"""masked_mm: a @ b + bias, where a mask tells an operand's zeros, or the part of the result that is read.
 
-It takes the results of `tile_mask`. If at most `most_share` of the mask is set, it lists the entries and calls
-`block_linear` or `sampled_blocks`. Otherwise it is ATen's product. It has no derivative: the compiler emits it
-after differentiation.
+It takes the results of `tile_mask`. If at most `most_share` of the mask is set, it lists the entries and
+calls `block_linear` or `sampled_blocks`. Otherwise it is ATen's product. It has no derivative: the compiler
+emits it after differentiation.
 """
 
 from typing import Any, NamedTuple
@@ -66,7 +66,8 @@ def _implementation(a: Tensor, b: Tensor, bias: Tensor | None, *masking: Any) ->
     nnz = counts.tolist()[0]
     pays = 0 <= nnz <= most_share * mask.numel() and mask.numel() < 2**31 and mask.size(0) > 1
     if not (pays and (listed := _listed(mask, words, nnz))):
-        return (a @ b if bias is None else torch.addmm(bias, a, b)).contiguous()
+        out = a.new_empty((a.size(0), b.size(1)))  # which also keeps autocast out
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
     if role == RESULT:
         result = _sampled(a, b, listed, is_transposed)
     else:

@@ -44,7 +44,7 @@ def attend(
 ) -> Tensor:
     """A boolean mask shows the scores where it is `shown`; another is added to them.
 
-    A row with nothing shown gets `empty` times the mean of the values, as the softmax that was written gives it.
+    A row with nothing shown gets `empty` times the mean of the values, as a softmax gives it.
     """
     if masks[0].dtype == torch.bool:
         mask = functools.reduce(

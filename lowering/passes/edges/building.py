@@ -48,7 +48,7 @@ class Builder:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
         examples: Any = map_arg(args, lambda x: x.meta["val"])
-        with self._example.fake_mode:  # type: ignore[attr-defined]
+        with self._example.fake_mode:
             node.meta = {**self._meta, "val": target(*examples, **kwargs)}
         return node
 

@@ -1,6 +1,7 @@
 """Carries zeros forward through the graph, and then what is read of each tensor backward."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -89,7 +90,7 @@ class Analysis:
             return choices.Choice(costs.QUESTION, costs.COMPUTED, {}, remark="no kernel fits the product")
         *batch, rows, inner = map(self.build.hint, shape_of(node.args[-2]))
         x = value_of(node)
-        dense = costs.batched(*batch or [1], rows, inner, self.build.hint(shape_of(node)[-1]), x.itemsize)
+        dense = costs.batched(math.prod(batch), rows, inner, self.build.hint(shape_of(node)[-1]), x.itemsize)
         sparse = [kernel for product in products for kernel in product.kernels()]
         return costs.skipping(nominal(x.device.type), dense, sparse, spares_more, remark)
 

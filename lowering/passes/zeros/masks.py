@@ -3,8 +3,8 @@
 before:  y = mm(x, (w * mask).T); dw = mm(g.T, x) * mask
 after:   tiles = tile_mask(mask); y = masked_mm(x, (w * mask).T, tiles); dw = masked_mm(g.T, x, tiles) * mask
 
-A mask is a boolean tensor that the model is given or computes, or a fixed factor of a parameter. Those of dropout
-and of a ReLU's derivative are seldom sparse enough, and are left to Inductor.
+A mask is a boolean tensor that the model is given or computes, or a fixed factor of a parameter. Those of
+dropout and of a ReLU's derivative are seldom sparse enough, and are left to Inductor.
 """
 
 import math
@@ -202,7 +202,7 @@ class _Masking(Tensors):
         is_transposed = labels_in(mask.x.dims) == labels_in(dims[::-1])
         matrix = self.arranged(mask.x, dims[::-1] if is_transposed else dims)
         matrix = self.call(aten.logical_not.default, matrix) if mask.is_negated else matrix
-        masking = matrix, *self._tiles(matrix, False, most_share), role, is_transposed, most_share
+        masking: Any = matrix, *self._tiles(matrix, False, most_share), role, is_transposed, most_share
         node.target, node.args = masked_mm.OPERATOR, (a, b, *(bias or [None]), *masking)
 
     def _has_layout_of(self, node: Node, new: Node) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from sparse_dispatch.lowering.passes.edges.forms import is_tensor, shape_of, value_of
 from sparse_dispatch.lowering.passes.pointwise import CAST, operation_of
@@ -32,7 +31,7 @@ from sparse_dispatch.lowering.passes.zeros.labels import (
 )
 from sparse_dispatch.lowering.passes.zeros.scattered import Scattered, merged
 from sparse_dispatch.lowering.passes.zeros.sources import number_in
-from sparse_dispatch.lowering.passes.zeros.tensors import Tensors
+from sparse_dispatch.lowering.passes.zeros.tensors import Tensors, with_operands
 from sparse_dispatch.lowering.passes.zeros.views import after_view, broadcast_to, operand, viewed_by
 from sparse_dispatch.lowering.torch_internals import outside_every_mode
 
@@ -73,9 +72,9 @@ def slice_of(node: Node) -> tuple[Node, int, int] | None:
     """The tensor of which the node is a part, the dimension, and where the part starts."""
     args: Any = node.args
     if node.target is aten.slice.Tensor and args[4:] in ((), (1,)):
-        source, dim, start = [*args, 0, 0][:3]
+        source, dim, start = list[Any]([*args, 0, 0])[:3]
     elif node.target is operator.getitem and args[0].target in _SPLITS:
-        source, sizes, dim = [*args[0].args, 0][:3]
+        source, sizes, dim = list[Any]([*args[0].args, 0])[:3]
         if args[0].all_input_nodes != [source]:
             return None
         start = sizes * args[1] if isinstance(sizes, int) else sum(sizes[: args[1]])
@@ -107,9 +106,9 @@ def _result_for(node: Node, fills: Mapping[Node, Any]) -> Any:
         return torch.full([1] * bool(shape_of(x)), numbers[x], dtype=value_of(x).dtype, device="cpu")
 
     with outside_every_mode():
-        args, kwargs = map_arg((node.args, node.kwargs), example)  # type: ignore[misc, union-attr]
+        args, kwargs = with_operands(node, example)
         try:
-            result = node.target(*args, **kwargs).item()  # type: ignore[operator, misc, arg-type]
+            result = node.target(*args, **kwargs).item()  # type: ignore[operator]
         except RuntimeError:  # as for an integer that is divided by zero
             return None
     return None if result != result else result
@@ -258,7 +257,7 @@ class Rules:
         return Scattered(dims, self.build.converted(values, value_of(node).dtype))
 
     def _cat(self, node: Node) -> Scattered | None:
-        parts, dim = [*list[Any](node.args), 0][:2]
+        parts, dim = list[Any]([*node.args, 0])[:2]
         if not all(x in self.known and value_of(x).dtype == value_of(node).dtype for x in parts):
             return None
         inputs, dim = {x: self.known[x] for x in parts}, dim % len(shape_of(node))

@@ -35,7 +35,7 @@ from sparse_dispatch.lowering.primitives import segment_reduce
 aten = torch.ops.aten
 
 # The place of the dimension among the arguments of those whose indices differ along it.
-_ORDERINGS = {aten.topk.default: 2, aten.sort.default: 1, aten.sort.stable: 1}
+_ORDERINGS: dict[Any, int] = {aten.topk.default: 2, aten.sort.default: 1, aten.sort.stable: 1}
 
 
 class Scattered(NamedTuple):
@@ -96,7 +96,9 @@ def _summed_rows(build: Tensors, x: Scattered, ids: Node, rows: list[Label]) -> 
 
 
 def merged(build: Tensors, x: Scattered) -> Scattered | None:
-    if not may_repeat(x.dims) or (last := last_entries(build, x.dims)) is x.merged_by:
+    if not may_repeat(x.dims):
+        return x._replace(merged_by=None)
+    if (last := last_entries(build, x.dims)) is x.merged_by:
         return x
     if x.fill != 0:
         return None
@@ -113,16 +115,16 @@ def overwriting(build: Tensors, dims: Dims, values: Labelled, fill: Any) -> Scat
     return Scattered(dims, values, fill, last)
 
 
+def _from_last_entries(build: Tensors, x: Scattered) -> Labelled:
+    if x.merged_by is None:
+        return x.values
+    groups = (tuple(entries_of(x.dims)), *one_each(without(free_in(x.dims), entries_of(x.dims))))
+    return Labelled(build.call(aten.index.Tensor, build.arranged(x.values, groups), [x.merged_by]), groups)
+
+
 def at_own_entries(build: Tensors, x: Scattered) -> Labelled | None:
     """The tensor's element at the position of each entry."""
-    if not may_repeat(x.dims):
-        return x.values
-    if (whole := merged(build, x)) is None or whole.merged_by is None:
-        return None
-    groups = (tuple(entries_of(x.dims)), *one_each(without(free_in(x.dims), entries_of(x.dims))))
-    return Labelled(
-        build.call(aten.index.Tensor, build.arranged(whole.values, groups), [whole.merged_by]), groups
-    )
+    return (whole := merged(build, x)) and _from_last_entries(build, whole)
 
 
 def densified(build: Tensors, x: Scattered) -> Labelled:
@@ -130,8 +132,7 @@ def densified(build: Tensors, x: Scattered) -> Labelled:
     entries, places = entries_of(x.dims), _places(x.dims)
     if x.fill == 0:
         return _summed_rows(build, x, build.ids(places, entries), places)
-    values = at_own_entries(build, x)
-    assert values is not None
+    values = _from_last_entries(build, x)
     width = without(free_in(x.dims), entries)
     filled = build.full([count(places), count(width)], x.fill, dtype_of(values))
     terms = build.arranged(values, [entries, width])

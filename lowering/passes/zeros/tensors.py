@@ -1,7 +1,7 @@
 """Computing with labelled tensors; see Note [Labels]."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,10 @@ Groups = Sequence[Sequence[Label]]
 
 def dtype_of(x: Labelled) -> torch.dtype:
     return value_of(x.node).dtype
+
+
+def with_operands(node: Node, replacement: Callable[[Node], Any]) -> Any:
+    return map_arg((node.args, node.kwargs), replacement)
 
 
 class Tensors(Draft):
@@ -111,8 +115,8 @@ class Tensors(Draft):
 
     def repeated(self, node: Node, operands: Mapping[Node, Labelled]) -> Labelled:
         """A pointwise node, on other operands."""
-        args, kwargs = map_arg((node.args, node.kwargs), lambda x: operands.get(x, x))  # type: ignore[misc, union-attr, arg-type]
-        return self.pointwise(node.target, *args, **kwargs)  # type: ignore[misc, arg-type]
+        args, kwargs = with_operands(node, lambda x: operands.get(x, x))
+        return self.pointwise(node.target, *args, **kwargs)
 
     def reduced(self, x: Labelled, labels: Iterable[Label], target: Any = aten.sum.dim_IntList) -> Labelled:
         if not (labels := parts_of(labels)):
