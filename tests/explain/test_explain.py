@@ -157,6 +157,9 @@ total                                                     15.5 M  6.06 MB  3.55 
 
 Parameters: 5.81 MB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
 Choices:
+  dlrm.py: zeros: computed; 109 us against 217 us for skipped; at most 25% of a product is read
+  dlrm.py: zeros: computed; 109 us against 221 us for skipped; at most 25% of an operand is not
+    zero, in backward
   tables.0.weight: all-reduce: dense; 68.2 kB sent against 238 kB sent for all_gather and 65.4 kB
     sent for by_owner; a round of messages counts as 64 KiB more
   tables.1.weight: all-reduce: all_gather; 428 kB sent against 467 kB sent for by_owner and 10.2 MB
