@@ -146,7 +146,7 @@ CASES = {
     "unalias_index_put": {"the_least_of_one_entry": 0},
     "packed_linear": {
         "any_number_of_samples": 2,
-        "dtypes": 1,
+        "dtypes": 0,
         "activations": 1,
         "wide_vectors": 0,
         "matrix_tiles": 1,

@@ -17,20 +17,27 @@ from sparse_dispatch.lowering.dtypes import FLOATS
 from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.ir.epilogue import parse_activation
 from sparse_dispatch.lowering.kernels.cpu import pack_pattern, packed_linear
-from sparse_dispatch.lowering.kernels.ownership import axis_of
+from sparse_dispatch.lowering.kernels.ownership import axis_of, is_owned
 from sparse_dispatch.lowering.kernels.packing import can_pack, has_kernel, packed_words
 from sparse_dispatch.lowering.primitives.library import define
 from sparse_dispatch.lowering.primitives.matrix import with_epilogue
 from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
+_LAST = "sparse_dispatch_packed"
+
 
 def packed_pattern(offsets: Tensor, ids: Tensor, rows: int, columns: int) -> Tensor:
     """The result is kept between calls, so nothing may write to it."""
+    if (last := vars(ids).get(_LAST)) and last[0] is offsets and last[1] == (rows, columns):
+        return last[2]  # type: ignore[no-any-return]
     count = ids.numel()
     if not (offsets.is_cpu and ids.is_cpu and can_pack(rows, columns) and count < 1 << 31):
         raise OperandError(f"pack_pattern: {count} entries of {rows} x {columns} on {ids.device} do not fit")
     row, col = axis_of(offsets, rows, count, True, "row"), axis_of(ids, columns, count, False, "column")
-    return pack_pattern.pack_pattern(row, col)
+    packed = pack_pattern.pack_pattern(row, col)
+    if is_owned(offsets) and is_owned(ids):  # a graph asks again in every call
+        vars(ids)[_LAST] = offsets, (rows, columns), packed
+    return packed
 
 
 PACK = define(
