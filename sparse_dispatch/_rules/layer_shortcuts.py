@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from sparse_dispatch._core.autograd import tracks_gradient
+from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.registry import SHORTCUTS, implements
 from sparse_dispatch._core.tensor import SparseTensor
@@ -43,7 +44,7 @@ def _layer_of(pattern: Pattern, outputs_dim: int) -> _Layer | None:
 
 
 def _is_dense(x: Any, dtype: torch.dtype) -> bool:
-    return type(x) in _PLAIN and x.dtype == dtype and x.layout == torch.strided and not x.is_nested
+    return type(x) in _PLAIN and x.dtype == dtype and not (is_sparse(x) or x.is_mkldnn or x.is_nested)
 
 
 def _first_call(x: Tensor, weight: SparseTensor, bias: Any, outputs_dim: int) -> Tensor | None:
