@@ -35,6 +35,7 @@ class Cost(NamedTuple):
     lookups: Any = 0  # accesses through an index
     gathered: Any = 0  # the part of the bytes read that they fetch
     footprint: Any = 0  # the bytes that they fetch from
+    tables: Any = 0  # that the host must describe to the kernel
 
 
 QUANTITIES = Cost._fields[:5]

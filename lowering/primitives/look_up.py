@@ -118,4 +118,5 @@ def _cost(result: Any, tensors: Any, text: str, keeps: bool) -> Cost:
         lookups=sum(lookups),
         gathered=sum(gathered),
         footprint=size_of([tensors[at] for at in tables]),
+        tables=len(plan.features),
     )

@@ -130,4 +130,4 @@ def update_cost(rule: Rule, update: Update, distinct: Any) -> Cost:
     if ids is None:
         return cost
     lookups = (SORT_PASSES + 1) * nnz + distinct * len(update.tables)
-    return cost._replace(lookups=lookups, gathered=written, footprint=size_of(update.tables))
+    return cost._replace(lookups=lookups, gathered=written, footprint=size_of(update.tables), tables=1)

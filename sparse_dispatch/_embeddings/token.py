@@ -121,4 +121,4 @@ def token_for(tables: Sequence[Tensor]) -> Tensor:
 def _deposit_cost(
     result: Any, token: Any, site: int, plan: str, slots: Any, places: Any, *terms: Any
 ) -> Cost:
-    return Cost(0, size_of(terms), size_of(terms))
+    return Cost(0, size_of(terms), size_of(terms), tables=len(slots))

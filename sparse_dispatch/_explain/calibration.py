@@ -61,6 +61,7 @@ def _measure(device: torch.device, threads: int) -> Machine:
             "far": summing(nnz, 16 * cache, 64),
             "narrow": summing(nnz, 1 << 14, 8),
             "call": summing(64, 1 << 14, 8),
+            "launch": lambda: square[:8, :8] @ square[:8, :8],
         },
     )
     return Machine(
@@ -72,6 +73,7 @@ def _measure(device: torch.device, threads: int) -> Machine:
         gather_bandwidth=nnz * 256 / seconds["far"],
         lookup=seconds["narrow"] / nnz,
         call=seconds["call"],
+        launch=seconds["launch"],
     )
 
 

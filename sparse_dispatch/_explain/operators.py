@@ -16,6 +16,7 @@ from sparse_dispatch.lowering.cost import dense
 from sparse_dispatch.lowering.cost.formula import FORMULAS, Cost, Spec, expected_distinct, size_of
 from sparse_dispatch.lowering.ir import edge_program, epilogue
 from sparse_dispatch.lowering.ir.program import Step
+from sparse_dispatch.lowering.kernels import features
 from sparse_dispatch.lowering.torch_internals import leaves, map_instances
 
 # For each of ours with a size that depends on the data: its name, and a guess for meta tensors.
@@ -119,6 +120,10 @@ def _fused_into(name: str, arguments: list[Any]) -> list[str]:
         steps += epilogue.parse(arguments[6]).steps.values()
     elif name in ("packed_linear", "fused_block_linear"):
         steps += epilogue.parse(arguments[5 if name == "packed_linear" else 9]).steps.values()
+    elif name == "look_up":
+        plan = features.parse(arguments[1])
+        joins = any(len(output.pieces) > 1 for output in plan.outputs)
+        return [f"{len(plan.features)} lookups", *["cat"] * joins] if len(plan.features) > 1 else []
     elif name == "edge_program":
         program = edge_program.parse(arguments[0])
         steps += [*program.steps.values(), *program.results, *epilogue.parse(arguments[8]).steps.values()]

@@ -166,7 +166,7 @@ class Recorder:
         phase = "forward" if current_backward_pass() < 0 else "backward"
         last = self.kernels[-1] if self.kernels else None
         if last and name == EAGER and (last.phase, last.name, last.source) == (phase, name, source):
-            last.fused += fused
+            last.fused, last.calls = last.fused + fused, last.calls + 1
             last.symbolic, last.seconds = total([last.symbolic, cost]), (last.seconds or 0) + seconds
         else:
             self.kernels.append(Kernel(phase, name, source, fused, cost, seconds=seconds))

@@ -18,6 +18,7 @@ class Kernel:
     symbolic: Cost
     cost: Cost = field(default_factory=Cost)
     seconds: float | None = None  # measured
+    calls: int = 1
 
 
 class Note(NamedTuple):

@@ -76,6 +76,7 @@ class Report:
 
     def _describe(self, kernel: Kernel) -> dict[str, Any]:
         machine, cost, seconds = self._machine, kernel.cost, kernel.seconds
+        overhead = machine.overhead_seconds(cost, kernel.calls)
         return {
             "phase": kernel.phase,
             "name": kernel.name,
@@ -83,8 +84,10 @@ class Report:
             "fused": list(dict.fromkeys(kernel.fused)),
             **{name: getattr(cost, name) for name in QUANTITIES},
             "symbolic": {name: str(getattr(kernel.symbolic, name)) for name in QUANTITIES},
-            "bound": machine.bound(cost),
-            "predicted_seconds": None if cost.bytes_sent else machine.seconds(cost),
+            "bound": machine.bound(cost, kernel.calls),
+            "calls": kernel.calls,
+            "overhead_seconds": overhead,
+            "predicted_seconds": None if cost.bytes_sent else overhead + machine.work_seconds(cost),
             "measured_seconds": seconds,
             "roofline_share": machine.roofline_seconds(cost) / seconds if seconds else None,
         }

@@ -3,12 +3,14 @@
 import html
 import itertools
 import textwrap
+from collections import Counter, defaultdict
 from typing import Any
 
 from sparse_dispatch._explain.records import EAGER, GENERATED
 
 WIDTH = 100
 _MOST_NAME, _MOST_SOURCE = 22, 22
+_MOST_UNGROUPED = 24
 _TEXT_COLUMNS = 3  # the rest are numbers, and align to the right
 
 _QUESTIONS = {
@@ -34,6 +36,34 @@ def short(number: float, unit: str = "") -> str:
     return f"{number:.3g} {'pnum kMGTPE'[power + 4].strip()}{unit}".strip()
 
 
+def _merged(kernels: list[dict[str, Any]]) -> dict[str, Any]:
+    """It is bound by what takes most of their time."""
+    times, merged = Counter[str](), {**kernels[0], "name": f"{kernels[0]['name']} x{len(kernels)}"}
+    for kernel in kernels:
+        times[kernel["bound"]] += kernel["predicted_seconds"] or 0
+    merged |= {
+        key: sum(x[key] for x in kernels) for key in ("flops", "bytes_read", "bytes_written", "bytes_sent")
+    }
+    seconds = sum(x["measured_seconds"] or 0 for x in kernels)
+    at_roof = sum(x["measured_seconds"] * x["roofline_share"] for x in kernels if x["measured_seconds"])
+    return merged | {
+        "fused": list(dict.fromkeys(name for kernel in kernels for name in kernel["fused"])),
+        "bound": times.most_common(1)[0][0],
+        "measured_seconds": seconds,
+        "roofline_share": seconds and at_roof / seconds,
+    }
+
+
+def _grouped(kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A long report has one row for the like kernels of each line of code, where the first of them ran."""
+    if len(kernels) <= _MOST_UNGROUPED:
+        return kernels
+    groups = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel["phase"], kernel["name"], kernel["source"]].append(kernel)
+    return [_merged(alike) if len(alike) > 1 else alike[0] for alike in groups.values()]
+
+
 def _table(report: dict[str, Any]) -> tuple[list[str], list[tuple[str, list[list[str]]]], list[str]]:
     """The heading, the rows of each phase, and the totals."""
     columns = {"FLOPs": ("flops", ""), "read": ("bytes_read", "B"), "written": ("bytes_written", "B")}
@@ -52,7 +82,7 @@ def _table(report: dict[str, Any]) -> tuple[list[str], list[tuple[str, list[list
             kernel["bound"],
         ]
         if seconds := kernel["measured_seconds"]:
-            is_bound = kernel["name"] == GENERATED
+            is_bound = kernel["name"].split()[0] == GENERATED
             return [
                 *cells,
                 "<" * is_bound + short(seconds, "s"),
@@ -60,7 +90,7 @@ def _table(report: dict[str, Any]) -> tuple[list[str], list[tuple[str, list[list
             ]
         return cells + ["", ""] * is_measured
 
-    phases = itertools.groupby(report["kernels"], lambda kernel: kernel["phase"])
+    phases = itertools.groupby(_grouped(report["kernels"]), lambda kernel: kernel["phase"])
     time = short(sum(kernel["measured_seconds"] or 0 for kernel in report["kernels"]), "s")
     return (
         ["kernel", "source", "fused", *columns, "bound", *["time", "roof"] * is_measured],
@@ -94,10 +124,12 @@ def _sections(report: dict[str, Any]) -> dict[str, list[str]]:
 
 def _summary(report: dict[str, Any]) -> str:
     machine, names = report["machine"], {kernel["name"] for kernel in report["kernels"]}
+    calls, overhead = (sum(x[key] for x in report["kernels"]) for key in ("calls", "overhead_seconds"))
     kind = "Measured" if machine["measured"] else "Nominal"
     return (
         f"Parameters: {short(report['parameter_bytes'], 'B')}. {kind} "
-        f"roofline: {short(machine['flops'], 'FLOP/s')}, {short(machine['bandwidth'], 'B/s')}."
+        f"roofline: {short(machine['flops'], 'FLOP/s')}, {short(machine['bandwidth'], 'B/s')}. "
+        f"Call overhead: {short(overhead, 's')} in {calls} call{'s' * (calls != 1)}."
         + " Eager rows run one operator at a time."
         * (EAGER in names)
     )

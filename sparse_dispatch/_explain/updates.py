@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,7 @@ _TWINS: dict[type, Any] = {
     torch.optim.Adagrad: optim.Adagrad,
     torch.optim.SparseAdam: optim.Adam,
 }
+_MOST_NAMED = 2
 
 
 class Gradient(NamedTuple):
@@ -74,7 +76,7 @@ def gradient_of(recorder: Recorder, p: Tensor, grad: Tensor) -> Gradient:
 
 def all_reduces(recorder: Recorder, gradients: list[Gradient], ranks: int) -> Iterator[Kernel]:
     """Every rank is taken to touch as many rows as this one, drawn evenly. It sets each `union`."""
-    symbols, dense = recorder.symbols, []
+    symbols, dense, by_algorithm = recorder.symbols, [], collections.defaultdict(list)
     count = symbols.new("ranks", ranks)
     for position, g in enumerate(gradients):
         row_bytes = g.width * symbols.itemsize(g.table.dtype)
@@ -91,16 +93,26 @@ def all_reduces(recorder: Recorder, gradients: list[Gradient], ranks: int) -> It
         gradients[position] = g._replace(union=sizes.union)
         numbers = _traffic.Sizes(*map(symbols.evaluate, sizes))
         sent = {name: float(n) for name, n in _traffic.bytes_by_algorithm(numbers).items()}
-        remark = f"a round of messages counts as {_traffic.ROUND_BYTES >> 10} KiB more"
-        choice = Choice("all-reduce", _traffic.choose(numbers), sent, "B sent", remark)  # type: ignore[arg-type]
-        recorder.choices.append((g.name, choice))
         read, written = count * g.distinct * row_bytes, sizes.union * row_bytes
         cost = Cost(
             (count * g.distinct - sizes.union) * g.width, read, written, 0, _traffic.bytes_sent(sizes)
         )
-        yield Kernel("all-reduce", choice.chosen, g.name, [], cost)
+        by_algorithm[_traffic.choose(numbers)].append((g.name, cost, sent))
+    remark = f"a round of messages counts as {_traffic.ROUND_BYTES >> 10} KiB more"
+    for algorithm, tables in by_algorithm.items():
+        for source, (costs, options) in _rows_for(tables):
+            sent = {name: sum(x[name] for x in options) for name in options[0]}
+            recorder.choices.append((source, Choice("all-reduce", algorithm, sent, "B sent", remark)))  # type: ignore[arg-type]
+            yield Kernel("all-reduce", algorithm, source, [], total(costs))
     if dense:
         yield Kernel("all-reduce", "dense", _count(len(dense)), [], total(dense))
+
+
+def _rows_for(tables: Sequence[tuple[Any, ...]]) -> Iterator[tuple[str, list[Any]]]:
+    """A few have a row each, and more share one. Each starts with its name, and the rest comes as columns."""
+    for together in [tables] if len(tables) > _MOST_NAMED else [[table] for table in tables]:
+        names, *rest = zip(*together, strict=True)
+        yield names[0] if len(names) == 1 else f"{len(names)} tables", rest
 
 
 def _count(parameters: int) -> str:
@@ -122,8 +134,8 @@ def _scratch(like: Tensor, shape: Sequence[int], dtype: torch.dtype, ids: Tensor
     return x.fill_(1) if ids is None else x.index_fill_(0, ids[ids >= 0], 1)
 
 
-def _fused(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, repeats: int) -> tuple[Cost, float]:
-    """A step after the first, when the state is there."""
+def _fused(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, is_timed: bool) -> tuple[Cost, Any]:
+    """A step after the first, when the state is there; and the rule and the update to time."""
     (rule, names), scalars = optimizer._rule(g.parameter, group), optimizer._scalars(group, 2.0, False)
     scalars = [-1.0 if group["maximize"] else 1.0, *map(float, scalars)]
     wide, dims = accumulation_dtype(g.table.dtype), 1 if optimizer._has_state_by_row(g.parameter) else 2
@@ -135,11 +147,19 @@ def _fused(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, repeats:
     cost = update_cost(
         rule, Update(Terms(*terms), specs, scalars), g.distinct if g.union is None else g.union
     )
-    if not repeats or g.union is not None:
-        return cost, 0.0
+    if not is_timed or g.union is not None:
+        return cost, None
     tables = [_scratch(g.table, g.table.shape[:n], dtype, g.terms.ids) for n, dtype in kinds]
-    update = Update(g.terms, tables, scalars)
-    return cost, _median_seconds(recorder.device, lambda: update_rows(rule, [update]), repeats)
+    return cost, (rule, Update(g.terms, tables, scalars))
+
+
+def _seconds_together(device: torch.device, works: Sequence[Any], repeats: int) -> float:
+    """Each is seconds that are known, or what `_fused` gives to time."""
+    by_rule = collections.defaultdict(list)
+    for rule, update in (work for work in works if isinstance(work, tuple)):
+        by_rule[rule].append(update)
+    timed = [_median_seconds(device, functools.partial(update_rows, *x), repeats) for x in by_rule.items()]
+    return sum(timed) + sum(work for work in works if isinstance(work, float))
 
 
 def _stock(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, repeats: int) -> tuple[Cost, float]:
@@ -165,23 +185,23 @@ def _stock(recorder: Recorder, optimizer: Any, group: Any, g: Gradient, repeats:
 def steps(
     recorder: Recorder, optimizer: Optimizer, gradients: Sequence[Gradient], repeats: int
 ) -> Iterator[Kernel]:
-    """A row for each table, and one for all other parameters. With `repeats`, it times them on scratch."""
-    name, by_parameter, dense = type(optimizer).__name__, {id(g.parameter): g for g in gradients}, []
+    """Rows for the tables, and one for all other parameters. With `repeats`, it times them on scratch."""
+    name, by_parameter = type(optimizer).__name__, {id(g.parameter): g for g in gradients}
+    is_fused, tables, dense = isinstance(optimizer, FusedOptimizer), list[Any](), list[Any]()
     for group in optimizer.param_groups:
         for g in (by_parameter[id(p)] for p in group["params"] if id(p) in by_parameter):
             twin = _TWINS.get(type(optimizer))
-            if isinstance(optimizer, FusedOptimizer):
-                cost, seconds = _fused(recorder, optimizer, group, g, repeats)
+            if is_fused:
+                cost, work = _fused(recorder, optimizer, group, g, repeats > 0)
             elif twin and g.terms.ids is not None and not group.get("weight_decay"):
                 ours = twin([torch.zeros(0)])
-                cost, seconds = _fused(recorder, ours, {**ours.defaults, **group}, g, 0)
+                cost, work = _fused(recorder, ours, {**ours.defaults, **group}, g, False)
             else:
-                cost, seconds = _stock(recorder, optimizer, group, g, repeats)
-            if g.terms.ids is None:
-                dense.append((cost, seconds))
-            else:
-                fused = ["backward"] if isinstance(optimizer, FusedOptimizer) and g.union is None else []
-                yield Kernel("update", name, g.name, fused, cost, seconds=seconds or None)
-    if dense:
-        costs, times = zip(*dense, strict=True)
-        yield Kernel("update", name, _count(len(dense)), [], total(costs), seconds=sum(times) or None)
+                cost, work = _stock(recorder, optimizer, group, g, repeats)
+            (dense if g.terms.ids is None else tables).append((g.name, cost, work))
+    fused = ["backward"] if is_fused and all(g.union is None for g in gradients) else []
+    rows = [(source, fused, columns) for source, columns in _rows_for(tables)]
+    rows += [(_count(len(dense)), [], list(zip(*dense, strict=True))[1:])] if dense else []
+    for source, fused, (costs, works) in rows:
+        seconds, calls = _seconds_together(recorder.device, works, repeats), 1 if is_fused else len(costs)
+        yield Kernel("update", name, source, fused, total(costs), seconds=seconds or None, calls=calls)

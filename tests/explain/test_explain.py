@@ -50,29 +50,29 @@ def test_gcn(example):
     assert_expected_inline(
         shown(report),
         """\
-kernel          source  fused                  FLOPs     read  written   bound
--- forward -------------------------------------------------------------------
-check_indices   gcn.py                             0   410 kB      1 B  memory
-prepare         gcn.py                             0  21.6 kB  10.8 kB  memory
-prepare         gcn.py                             0   389 kB   194 kB  memory
-segment_reduce  gcn.py                        1.56 M  3.51 MB   173 kB  memory
-prepare         gcn.py                             0  21.6 kB  10.8 kB  memory
-prepare         gcn.py                             0   108 kB    54 kB  memory
-segment_reduce  gcn.py  add, relu              518 k   983 kB   173 kB  memory
-mm              gcn.py                         605 k   173 kB  75.6 kB  memory
-segment_reduce  gcn.py  add                    208 k   497 kB  75.6 kB  memory
--- backward ------------------------------------------------------------------
-inductor        gcn.py  sum                   18.9 k  75.6 kB     28 B  memory
-segment_reduce  gcn.py                         189 k   497 kB  75.6 kB  memory
-mm              gcn.py                         605 k   248 kB    448 B  memory
-mm              gcn.py                         605 k    76 kB   173 kB  memory
-inductor        gcn.py  le, full, where, sum   130 k   346 kB   173 kB  memory
-segment_reduce  gcn.py                         432 k   983 kB   173 kB  memory
-segment_reduce  gcn.py                        1.56 M  3.51 MB  89.6 kB  memory
-------------------------------------------------------------------------------
+kernel          source  fused                  FLOPs     read  written     bound
+-- forward ---------------------------------------------------------------------
+check_indices   gcn.py                             0   410 kB      1 B    memory
+prepare         gcn.py                             0  21.6 kB  10.8 kB  overhead
+prepare         gcn.py                             0   389 kB   194 kB    memory
+segment_reduce  gcn.py                        1.56 M  3.51 MB   173 kB    memory
+prepare         gcn.py                             0  21.6 kB  10.8 kB  overhead
+prepare         gcn.py                             0   108 kB    54 kB    memory
+segment_reduce  gcn.py  add, relu              518 k   983 kB   173 kB    memory
+mm              gcn.py                         605 k   173 kB  75.6 kB    memory
+segment_reduce  gcn.py  add                    208 k   497 kB  75.6 kB    memory
+-- backward --------------------------------------------------------------------
+inductor        gcn.py  sum                   18.9 k  75.6 kB     28 B  overhead
+segment_reduce  gcn.py                         189 k   497 kB  75.6 kB    memory
+mm              gcn.py                         605 k   248 kB    448 B    memory
+mm              gcn.py                         605 k    76 kB   173 kB    memory
+inductor        gcn.py  le, full, where, sum   130 k   346 kB   173 kB    memory
+segment_reduce  gcn.py                         432 k   983 kB   173 kB    memory
+segment_reduce  gcn.py                        1.56 M  3.51 MB  89.6 kB    memory
+--------------------------------------------------------------------------------
 total                                         6.42 M  11.8 MB  1.45 MB
 
-Parameters: 90.1 kB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
+Parameters: 90.1 kB. Nominal roofline: 36 GFLOP/s, 10 GB/s. Call overhead: 160 us in 16 calls.
 Choices:
   gcn.py: order of products: A @ (X @ W); 664 us against 921 us for (A @ X) @ W; written as A @ (X @
     W)
@@ -89,26 +89,26 @@ def test_gat():
     assert_expected_inline(
         shown(report),
         """\
-kernel        source           fused                                FLOPs     read  written    bound
+kernel        source           fused                               FLOPs     read  written     bound
 -- forward -----------------------------------------------------------------------------------------
-mm            test_explain.py                                       768 k  51.1 kB    64 kB  compute
-inductor      test_explain.py  mul, sum                              64 k  64.3 kB    16 kB   memory
-prepare       test_explain.py                                           0    36 kB    18 kB   memory
-prepare       test_explain.py                                           0    36 kB    18 kB   memory
-edge_program  test_explain.py  add, gt, mul, where, softmax, sum    448 k   692 kB   144 kB   memory
+mm            test_explain.py                                      768 k  51.1 kB    64 kB   compute
+inductor      test_explain.py  mul, sum                             64 k  64.3 kB    16 kB  overhead
+prepare       test_explain.py                                          0    36 kB    18 kB  overhead
+prepare       test_explain.py                                          0    36 kB    18 kB  overhead
+edge_program  test_explain.py  add, gt, mul, where, softmax, sum   448 k   692 kB   144 kB    memory
 -- backward ----------------------------------------------------------------------------------------
-inductor      test_explain.py  sum                                   16 k    64 kB    128 B   memory
-edge_program  test_explain.py  add, div, mul, dot, where             40 k   136 kB     8 kB   memory
-edge_program  test_explain.py  add, gt, mul, dot, div, where,       522 k   780 kB     8 kB   memory
+inductor      test_explain.py  sum                                  16 k    64 kB    128 B  overhead
+edge_program  test_explain.py  add, div, mul, dot, where            40 k   136 kB     8 kB    memory
+edge_program  test_explain.py  add, gt, mul, dot, div, where,      522 k   780 kB     8 kB    memory
                                sub, exp, sum
-edge_program  test_explain.py  add, gt, mul, dot, div, where,       828 k   972 kB    72 kB   memory
+edge_program  test_explain.py  add, gt, mul, dot, div, where,      828 k   972 kB    72 kB    memory
                                sub, exp, sum
-inductor      test_explain.py  mul, sum, add                        128 k   136 kB  64.3 kB   memory
-mm            test_explain.py                                       768 k   112 kB  3.07 kB  compute
+inductor      test_explain.py  mul, sum, add                       128 k   136 kB  64.3 kB    memory
+mm            test_explain.py                                      768 k   112 kB  3.07 kB   compute
 ----------------------------------------------------------------------------------------------------
-total                                                              3.58 M  3.08 MB   415 kB
+total                                                             3.58 M  3.08 MB   415 kB
 
-Parameters: 3.46 kB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
+Parameters: 3.46 kB. Nominal roofline: 36 GFLOP/s, 10 GB/s. Call overhead: 110 us in 11 calls.
 Choices:
   test_explain.py: edges: regroup; a softmax or a dot product then needs no pass of its own
 Fallbacks: none
@@ -124,38 +124,39 @@ def test_embeddings(example):
     assert_expected_inline(
         shown(report),
         """\
-kernel             source           fused                  FLOPs     read  written     sent    bound
+kernel             source           fused                 FLOPs     read  written     sent     bound
 -- forward -----------------------------------------------------------------------------------------
-look_up            dlrm.py                                32.8 k   147 kB   164 kB      0 B   memory
-bmm                dlrm.py                                 131 k   262 kB  16.4 kB      0 B   memory
-inductor           dlrm.py          index, cat                 0   135 kB   135 kB      0 B   memory
-addmm              dlrm.py                                4.33 M   144 kB   262 kB      0 B  compute
-inductor           dlrm.py          neg, exp, add, div     262 k   262 kB   262 kB      0 B   memory
-addmm              dlrm.py                                 131 k   262 kB   4.1 kB      0 B   memory
+look_up            dlrm.py          2 lookups, cat       32.8 k   147 kB   164 kB      0 B    memory
+bmm                dlrm.py                                131 k   262 kB  16.4 kB      0 B    memory
+inductor           dlrm.py          index, cat                0   135 kB   135 kB      0 B    memory
+addmm              dlrm.py                               4.33 M   144 kB   262 kB      0 B   compute
+inductor           dlrm.py          neg, exp, add, div    262 k   262 kB   262 kB      0 B    memory
+addmm              dlrm.py                                131 k   262 kB   4.1 kB      0 B    memory
 -- backward ----------------------------------------------------------------------------------------
-mm                 dlrm.py                                 131 k  4.35 kB   262 kB      0 B   memory
-mm                 dlrm.py                                 131 k   266 kB    256 B      0 B   memory
-inductor           dlrm.py          sum, sigmoid, mul,     394 k   528 kB   262 kB      0 B   memory
+mm                 dlrm.py                                131 k  4.35 kB   262 kB      0 B    memory
+mm                 dlrm.py                                131 k   266 kB    256 B      0 B    memory
+inductor           dlrm.py          sum, sigmoid, mul,    394 k   528 kB   262 kB      0 B    memory
                                     sub, add
-mm                 dlrm.py                                4.33 M   271 kB   135 kB      0 B  compute
-mm                 dlrm.py                                4.33 M   397 kB  8.45 kB      0 B  compute
-inductor           dlrm.py          sum, full, index_put  66.6 k   266 kB  4.35 kB      0 B   memory
-bmm                dlrm.py                                 131 k   147 kB   131 kB      0 B   memory
-bmm                dlrm.py                                 131 k   147 kB   131 kB      0 B   memory
-inductor           dlrm.py          add                   65.5 k   393 kB   131 kB      0 B   memory
-deposit_gradients  dlrm.py                                     0   164 kB   164 kB      0 B   memory
+mm                 dlrm.py                               4.33 M   271 kB   135 kB      0 B   compute
+mm                 dlrm.py                               4.33 M   397 kB  8.45 kB      0 B   compute
+inductor           dlrm.py          sum, full,           66.6 k   266 kB  4.35 kB      0 B    memory
+                                    index_put
+bmm                dlrm.py                                131 k   147 kB   131 kB      0 B    memory
+bmm                dlrm.py                                131 k   147 kB   131 kB      0 B    memory
+inductor           dlrm.py          add                  65.5 k   393 kB   131 kB      0 B    memory
+deposit_gradients  dlrm.py                                    0   164 kB   164 kB      0 B    memory
 -- all-reduce --------------------------------------------------------------------------------------
-dense              tables.0.weight                        54.4 k   256 kB  38.4 kB  68.2 kB  network
-all_gather         tables.1.weight                        3.95 k   461 kB   445 kB   428 kB  network
-dense              4 parameters                           2.24 k  8.96 kB  8.96 kB  15.7 kB  network
+dense              tables.0.weight                       54.4 k   256 kB  38.4 kB  68.2 kB   network
+all_gather         tables.1.weight                       3.95 k   461 kB   445 kB   428 kB   network
+dense              4 parameters                          2.24 k  8.96 kB  8.96 kB  15.7 kB   network
 -- update ------------------------------------------------------------------------------------------
-Adagrad            tables.0.weight                        67.2 k   120 kB  76.8 kB      0 B   memory
-Adagrad            tables.1.weight                         779 k  1.39 MB   890 kB      0 B   memory
-Adagrad            4 parameters                           15.7 k  26.9 kB  17.9 kB      0 B   memory
+Adagrad            tables.0.weight                       67.2 k   120 kB  76.8 kB      0 B    memory
+Adagrad            tables.1.weight                        779 k  1.39 MB   890 kB      0 B    memory
+Adagrad            4 parameters                          15.7 k  26.9 kB  17.9 kB      0 B  overhead
 ----------------------------------------------------------------------------------------------------
-total                                                     15.5 M  6.06 MB  3.55 MB   512 kB
+total                                                    15.5 M  6.06 MB  3.55 MB   512 kB
 
-Parameters: 5.81 MB. Nominal roofline: 36 GFLOP/s, 10 GB/s.
+Parameters: 5.81 MB. Nominal roofline: 36 GFLOP/s, 10 GB/s. Call overhead: 250 us in 22 calls.
 Choices:
   dlrm.py: zeros: computed; 109 us against 217 us for skipped; at most 25% of a product is read
   dlrm.py: zeros: computed; 109 us against 221 us for skipped; at most 25% of an operand is not
@@ -181,20 +182,20 @@ def test_fallbacks_breaks_and_choices(recwarn):
     assert_expected_inline(
         shown(report),
         """\
-kernel          source           fused                              FLOPs     read  written    bound
+kernel          source           fused                             FLOPs     read  written     bound
 -- forward -----------------------------------------------------------------------------------------
-mm              test_explain.py                                    8.19 M  2.06 MB    32 kB  compute
-inductor        test_explain.py  eq, abs, ne, mul, logical_not,    12.3 k  16.4 kB     32 B   memory
+mm              test_explain.py                                   8.19 M  2.06 MB    32 kB   compute
+inductor        test_explain.py  eq, abs, ne, mul, logical_not,   12.3 k  16.4 kB     32 B  overhead
                                  any, full, where
-segment_reduce  test_explain.py  add                                488 k  1.33 MB    32 kB   memory
-inductor        test_explain.py  full                                   0      0 B     4 MB   memory
-expand_offsets  test_explain.py                                         0  8.01 kB   240 kB   memory
-inductor        test_explain.py  index_put                           30 k   720 kB   120 kB   memory
-cumprod         test_explain.py                                       1 M     4 MB     4 MB   memory
+segment_reduce  test_explain.py  add                               488 k  1.33 MB    32 kB    memory
+inductor        test_explain.py  full                                  0      0 B     4 MB    memory
+expand_offsets  test_explain.py                                        0  8.01 kB   240 kB    memory
+inductor        test_explain.py  index_put                          30 k   720 kB   120 kB    memory
+cumprod         test_explain.py                                      1 M     4 MB     4 MB    memory
 ----------------------------------------------------------------------------------------------------
-total                                                              9.72 M  8.14 MB  8.42 MB
+total                                                             9.72 M  8.14 MB  8.42 MB
 
-Parameters: 0 B. Nominal roofline: 36 GFLOP/s, 10 GB/s.
+Parameters: 0 B. Nominal roofline: 36 GFLOP/s, 10 GB/s. Call overhead: 70 us in 7 calls.
 Choices:
   test_explain.py: order of products: A @ (X @ W); 644 us against 3.15 ms for (A @ X) @ W; written
     as (A @ X) @ W
@@ -212,6 +213,55 @@ Graph breaks:
     assert not [w for w in recwarn if w.category is sd.FallbackWarning]
     with pytest.warns(sd.FallbackWarning):  # the one warning is still to be had
         torch.cumprod(sd.wrap(a), 0)
+
+
+class ManyTables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.ModuleList(nn.EmbeddingBag(50 * 4**n, 16, mode="sum", sparse=True) for n in range(8))
+        self.top = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(128, 128), nn.ReLU())))
+
+    def forward(self, ids):
+        return self.top(torch.cat([bag(ids[i]) for i, bag in enumerate(self.bags)], 1))
+
+
+def test_many_tables_are_grouped_and_bound_by_overhead():
+    with torch.device("meta"):
+        model = ManyTables()
+
+    def report(batch):
+        ids = torch.zeros(8, batch, 1, dtype=torch.int64)
+        return sd.explain(model, ids, optimizer=sd.optim.Adagrad(model.parameters()), ranks=2)
+
+    assert_expected_inline(
+        shown(report(32)),
+        """\
+kernel             source           fused            FLOPs     read  written     sent     bound
+-- forward ------------------------------------------------------------------------------------
+look_up            test_explain.py  8 lookups, cat   4.1 k  18.4 kB  20.5 kB      0 B  overhead
+addmm x5           test_explain.py                  5.24 M   412 kB  81.9 kB      0 B   compute
+inductor x5        test_explain.py  relu, le        24.6 k  81.9 kB    86 kB      0 B  overhead
+-- backward -----------------------------------------------------------------------------------
+inductor x6        test_explain.py  where, sum, le  57.3 k   233 kB  84.5 kB      0 B  overhead
+mm x10             test_explain.py                  10.5 M   573 kB   410 kB      0 B   compute
+deposit_gradients  test_explain.py                       0  20.5 kB  20.5 kB      0 B  overhead
+-- all-reduce ---------------------------------------------------------------------------------
+all_gather         8 tables                            272  31.4 kB  30.3 kB  16.7 kB   network
+dense              10 parameters                    82.6 k   330 kB   330 kB   330 kB   network
+-- update -------------------------------------------------------------------------------------
+Adagrad            8 tables                           53 k  94.6 kB  60.5 kB      0 B  overhead
+Adagrad            10 parameters                     578 k   991 kB   660 kB      0 B    memory
+-----------------------------------------------------------------------------------------------
+total                                               16.5 M  2.79 MB  1.78 MB   347 kB
+
+Parameters: 70.2 MB. Nominal roofline: 36 GFLOP/s, 10 GB/s. Call overhead: 440 us in 32 calls.
+Choices:
+  8 tables: all-reduce: all_gather; 16.7 kB sent against 24.4 kB sent for by_owner and 71 MB sent
+    for dense; a round of messages counts as 64 KiB more
+Fallbacks: none
+Graph breaks: none""",
+    )
+    assert report(8192).to_dict()["kernels"][0]["bound"] == "memory"
 
 
 def bag_report(rows, width, bags, each, mode="sum"):
