@@ -7,6 +7,7 @@ ATen's work on the CPU stands for its launches.
 
 import argparse
 import ctypes
+import itertools
 import os
 import sys
 import timeit
@@ -144,6 +145,35 @@ def optimizer_step(name: str) -> tuple[Step, Budget]:
 
 for _name in ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW"):
     row(f"sd.optim.{_name}, 100 dense parameters")(partial(optimizer_step, _name))
+
+
+class Tables(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        modes = itertools.islice(itertools.cycle(("sum", "mean")), count)
+        self.bags = nn.ModuleList(
+            nn.EmbeddingBag(3 + n, WIDTH >> n % 3, mode=mode, sparse=True) for n, mode in enumerate(modes)
+        )
+
+    def forward(self, ids: Tensor, offsets: Tensor) -> Tensor:
+        return torch.cat([bag(ids[i], offsets) for i, bag in enumerate(self.bags)], 1)
+
+
+def tables_step(count: int) -> tuple[Step, Budget]:
+    model, inputs = Tables(count), (torch.randint(3, (count, 6)), torch.tensor([0, 1, 1, 4]))
+    compiled, optimizer = sd.compile(model, fullgraph=True), sd.optim.Adagrad(model.parameters())
+    upstream = torch.randn_like(compiled(*inputs))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        compiled(*inputs).backward(upstream)
+        optimizer.step()
+
+    return step, Budget(25, sorts=1)
+
+
+for _count in (26, 200):
+    row(f"{_count} tables, compiled: lookup, backward and Adagrad")(partial(tables_step, _count))
 
 
 def report(name: str, step: Step, budget: Budget) -> bool:

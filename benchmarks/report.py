@@ -14,7 +14,17 @@ import harness
 import table
 from harness import Line
 
-SUITES = ("spmm", "gcn", "fusion", "edge_networks", "pruned", "embeddings", "structure", "small_calls")
+SUITES = (
+    "spmm",
+    "gcn",
+    "fusion",
+    "edge_networks",
+    "pruned",
+    "embeddings",
+    "recommenders",
+    "structure",
+    "small_calls",
+)
 IN_OTHER_PROCESSES = ("distributed", "compile_time")
 _PACKAGES = ("sparse_dispatch", "torch", "scipy", "torch_geometric", "fbgemm-gpu-cpu")
 

@@ -138,7 +138,7 @@ def accumulate_gradient(grad: Tensor, new: Tensor, *, alpha: Any = 1) -> Tensor:
     """Autograd adds a dense gradient in place even to a sparse one, which must then store everything."""
     if isinstance(grad, SparseTensor) and grad._contents.stored_in == current_backward_pass():
         table = getattr(current_backward_node(), "variable", None)
-        if table is not None and table.grad is grad:  # see Note [Stored gradients]
+        if isinstance(table, Tensor) and table.grad is grad:  # see Note [Stored gradients]
             if both := pending_sum(grad, new, alpha):
                 return hold(grad, both)
             if not is_sparse(new):

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparse_dispatch import optim
 from sparse_dispatch._core.autograd import from_values
 from sparse_dispatch._core.pattern import Pattern
-from sparse_dispatch._embeddings.functional import embedding_bag
+from sparse_dispatch._embeddings.functional import batched_lookups, embedding_bag
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, name_of
 from sparse_dispatch.lowering.kernels.select import kernels_on, on_cpu_use
 from sparse_dispatch.lowering.primitives import edge_tiles, grouped_product
@@ -77,6 +77,18 @@ def _update_rows(d: Data) -> Sequence[Tensor]:
     pooled.backward(d.features(len(starts)))
     optim.RowwiseAdagrad([table], lr=0.5, initial_accumulator_value=1, weight_decay=0.1).step()
     return [pooled, table]
+
+
+def _many_tables(d: Data) -> Sequence[Tensor]:
+    tables, ids = [d.features(d.rows).requires_grad_() for _ in range(3)], d.ids(d.rows, 6 * 40).view(6, 40)
+    calls = [
+        ("embedding_bag", (ids, x), {"mode": mode})
+        for x, mode in zip(tables, ("sum", "mean", "max"), strict=True)
+    ]
+    (pooled,) = batched_lookups(calls, [(0, (0, 1, 2), (18, -1))], [], None)
+    pooled.backward(d.features(18))
+    optim.SGD(tables, lr=0.5, momentum=0.5).step()
+    return [pooled, *tables]
 
 
 def _dense_update(d: Data) -> Sequence[Tensor]:
@@ -177,6 +189,7 @@ def variants(every: bool = False) -> list[Variant]:
     found += [Variant(_sparse_product, dtype) for dtype in FLOATS[:2]]
     found += [Variant(_dense_update, dtype, 20) for dtype in FLOATS]
     found += [Variant(case, dtype, 20) for case in (_edge_tiles, _grouped_product) for dtype in FLOATS[1:3]]
+    found += [Variant(_many_tables, torch.float32, 20)]
     for i, case in enumerate(_BY_WIDTH):
         for j, dtype in enumerate(FLOATS):
             widths = _WIDTHS if every else [_WIDTHS[(2 * j + 7 * (i + 1)) % len(_WIDTHS)]]

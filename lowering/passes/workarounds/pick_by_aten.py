@@ -32,18 +32,18 @@ def _is_large(node: Any) -> bool:
     return math.prod(hint_of(n) or 0 for n in x.shape) >= _LEAST_ELEMENTS
 
 
-def _picks(node: Node) -> bool:
+def _picks(node: Any) -> bool:
     if node.target is aten.index.Tensor:
         picked: Any = node
     elif node.target is aten.index_put.default and node.args[3:] == (True,):
         picked = node.args[2]
     else:
         return False
-    source, (samples, *indices) = node.args[0], node.args[1]  # type: ignore[misc]
+    source, (samples, *indices) = node.args[0], node.args[1]
     if samples is not None or not _is_large(picked) or not all(map(is_tensor, indices)):
         return False
     count, *sizes = shape_of(source)
-    are_lists = all(value_of(x).dtype == torch.int64 and value_of(x).dim() == 1 for x in indices)  # type: ignore[arg-type]
+    are_lists = all(value_of(x).dtype == torch.int64 and value_of(x).dim() == 1 for x in indices)
     return (
         len(sizes) == len(indices)
         and all(isinstance(n, int) and n for n in sizes)
@@ -57,8 +57,8 @@ def _by_aten(node: Node) -> Node:
     return node
 
 
-def _pick(build: Builder, node: Node) -> Node:
-    (source, (_, *indices), *values), sizes = node.args, list(shape_of(node.args[0])[1:])  # type: ignore[misc]
+def _pick(build: Builder, node: Any) -> Node:
+    (source, (_, *indices), *values), sizes = node.args, list(shape_of(node.args[0])[1:])
     options = {"start": 0, "step": 1, "dtype": torch.int64, "device": value_of(node).device}
     positions = build.call(torch.ops.prims.iota.default, math.prod(sizes), **options, requires_grad=False)
     places = _by_aten(
