@@ -67,6 +67,7 @@ CASES = {
         "inductors_code_for_pruned_layers": 0,
     },
     "function": {"every_operator_gives_what_it_gives_in_python": 0},
+    "fsdp": {"compiled": 0, "two_dimensions": 0, "mixed_precision_and_another_divisor": 0},
     "functional": {
         "a_tied_table_with_padding": 1,
         "a_table_used_several_times": 0,
@@ -123,6 +124,11 @@ CASES = {
         "a_batched_product_whose_size_depends_on_the_data": 0,
         "a_shape_that_is_empty_only_by_its_symbols": 0,
         "complex_sums_of_empty_and_expanded_tensors": 0,
+    },
+    "lookups": {
+        "unlike_tables_take_four_messages": 1,
+        "through_inductor": 0,
+        "what_cannot_be_made_first_breaks_the_graph": 0,
     },
     "masking": {"masked_reductions_compile": 0},
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},

@@ -11,7 +11,16 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from sparse_dispatch._backend import aliases, boundary, inductor, masked_attention, ordering, sampling, tables
+from sparse_dispatch._backend import (
+    aliases,
+    boundary,
+    inductor,
+    masked_attention,
+    ordering,
+    sampling,
+    sharded_tables,
+    tables,
+)
 from sparse_dispatch._backend.dynamo import graphs, hooks
 from sparse_dispatch._backend.dynamo.double_backward import refusing_double_backward
 from sparse_dispatch._core.activation import first_use
@@ -27,16 +36,17 @@ def lower(
 ) -> Callable[..., Any]:
     """compile_plain(graph, inputs) gets a graph whose inputs and outputs are plain tensors."""
     graph = masked_attention.with_fused_attention(graph) if skip_zeros else graph
-    if not graphs.has_sparse_work(graph):
+    if not (graphs.has_sparse_work(graph) or sharded_tables.lookups_in(graph)):
         return compile_plain(graph, inputs)  # it may pass messages
     with with_torch_function():
         graph = graphs.copy_of(graph)  # Dynamo goes on to read its own
         restore_aliases = aliases.keep_aliases(graph)
+        inputs, pass_rows = sharded_tables.hoist_lookups(graph, inputs)
         sampling.sample_products(graph)
         ordering.order_products(graph)
         inputs, pass_tokens = tables.add_tokens(graph, inputs)
         inputs, adapt = boundary.flatten(graph, inputs)
-        return restore_aliases(pass_tokens(adapt(compile_plain(graph, inputs))))
+        return restore_aliases(pass_rows(pass_tokens(adapt(compile_plain(graph, inputs)))))
 
 
 class _Backend:

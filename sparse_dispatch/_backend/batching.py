@@ -7,8 +7,7 @@ arguments, can move up there: none of it depends on a lookup, and nothing in bet
 import itertools
 import math
 import operator
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,14 +16,19 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dispatch._backend.dynamo import graphs
-from sparse_dispatch._backend.dynamo.lookups import arguments_of, is_lookup
+from sparse_dispatch._backend.dynamo.lookups import (
+    changes_mode,
+    has_hidden_effects,
+    is_lookup,
+    is_pure,
+    storages_of,
+)
 from sparse_dispatch._embeddings.functional import batched_lookups
 from sparse_dispatch._embeddings.lookup import Join
-from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, leaves, storage_of
+from sparse_dispatch.lowering.torch_internals import is_surely_contiguous
 
 _VIEWS = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
 _JOINS = ("cat", "concat", "concatenate", "stack")
-_HIDDEN_EFFECTS = re.compile("norm|dropout|rand|bernoulli|multinomial")  # on statistics, or on the generator
 _MOST_COPIED = 4  # of a join's other operands; Inductor copies any number in one kernel
 
 
@@ -43,12 +47,6 @@ class _Batch:
     outputs: dict[Node, _Output]  # by the node that each stands for
 
 
-def _storages(nodes: Sequence[Node]) -> Iterator[int]:
-    for x in leaves([graphs.example_of(node) for node in nodes]):
-        if isinstance(x, Tensor):
-            yield storage_of(getattr(x, "_stored", x))
-
-
 def _is_reshape(node: Node) -> bool:
     if not (node.args and graphs.is_dense(node) and graphs.is_dense(node.args[0])):
         return False
@@ -59,13 +57,6 @@ def _is_reshape(node: Node) -> bool:
         graphs.name_of(node) in _VIEWS
         and graphs.example_of(node).dtype == graphs.example_of(node.args[0]).dtype
     )
-
-
-def _is_pure(node: Node) -> bool:
-    if is_lookup(node):
-        return arguments_of(node).get("max_norm") is None
-    has_subgraph = any(x.op == "get_attr" and graphs.example_of(x) is None for x in node.all_input_nodes)
-    return not has_subgraph and graphs.is_pure(node)
 
 
 def _bags(lookup: Node) -> Any:
@@ -93,9 +84,9 @@ class _Sweep:
                 self._visit(node)
 
     def _visit(self, node: Node) -> None:
-        if not _is_pure(node):
-            self._last_write |= dict.fromkeys(_storages(node.all_input_nodes), self._place[node])
-            if not any(map(graphs.is_dense, node.all_input_nodes)) and "check" not in graphs.name_of(node):
+        if not is_pure(node):
+            self._last_write |= dict.fromkeys(storages_of(node.all_input_nodes), self._place[node])
+            if changes_mode(node):
                 self._open = []
         elif is_lookup(node):
             self._add_lookup(node)
@@ -109,13 +100,13 @@ class _Sweep:
         while stack:
             if (node := stack.pop()) in moving:
                 continue
-            if any(self._last_write.get(storage, -1) > start for storage in _storages([node])):
+            if any(self._last_write.get(storage, -1) > start for storage in storages_of([node])):
                 return False
             if self._place[node] < start or node.op == "placeholder":
                 continue
-            if is_lookup(node) or node in self._owner or _HIDDEN_EFFECTS.search(graphs.name_of(node)):
+            if is_lookup(node) or node in self._owner or has_hidden_effects(node):
                 return False
-            if node.op != "get_attr" and not _is_pure(node):
+            if node.op != "get_attr" and not is_pure(node):
                 return False
             moving.add(node)
             stack += node.all_input_nodes

@@ -13,4 +13,4 @@ class Signal:
 
 
 first_use = Signal()  # something is wrapped, loaded or compiled
-first_shard = Signal()  # a table is sharded
+first_shard = Signal()  # a table is sharded, or FSDP2 takes a model with a sparse parameter

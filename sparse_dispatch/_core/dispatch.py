@@ -115,7 +115,9 @@ def _for_each(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: 
 
 
 def _is_of_checkpoint(a: Tensor) -> bool:
-    return isinstance(a, SparseTensor) and (a._is_saved_natively or isinstance(a, torch.nn.Parameter))
+    if not isinstance(a, SparseTensor) or a._may_load_into_dense:
+        return False
+    return a._is_saved_natively or isinstance(a, torch.nn.Parameter)
 
 
 def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

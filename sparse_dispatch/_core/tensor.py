@@ -107,6 +107,8 @@ class SparseTensor(Tensor):
     # In a state dict, and on copies of those and of parameters, so that their file loads where this package
     # is not installed. Putting a native tensor in a state dict instead would break `deepcopy`.
     _is_saved_natively = False
+    # A distributed checkpoint saves a copy, and loads it with `copy_`, which refuses a native sparse source.
+    _may_load_into_dense = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SparseTensor":
         raise TypeError("SparseTensor cannot be called; use sparse_dispatch.wrap(tensor)")

@@ -35,10 +35,12 @@ def _install() -> None:
         saving.install()
     moving.install()
     if dist.is_available():
-        from sparse_dispatch._patches import ddp, deepspeed
+        from sparse_dispatch._patches import checkpoints, ddp, deepspeed, fsdp
 
         ddp.install()
         deepspeed.install()
+        fsdp.install()
+        checkpoints.install()
 
 
 def _install_for_shards() -> None:

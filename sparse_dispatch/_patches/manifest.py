@@ -20,6 +20,8 @@ class Feature(NamedTuple):
 _FIRST_USE = "the first wrap, compile or load"
 _TRANSFORMS = "torch._functorch.eager_transforms"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_STATE_DICT = "torch.distributed.checkpoint.state_dict"
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _BUILDER = "torch._dynamo.variables.builder"
 
@@ -149,6 +151,23 @@ PRETRAINED = Feature(
     "It cannot save sparse weights; call sparse_dispatch.sparsify on the model first.",
     ("transformers.modeling_utils:PreTrainedModel.save_pretrained(self, save_directory)",),
 )
+FSDP = Feature(
+    "fully_shard",
+    f"{_FIRST_USE}, once it is imported",
+    "It cannot take sparse gradients or parameters; use DistributedDataParallel.",
+    (
+        "torch.distributed.fsdp:fully_shard(module, mesh)",
+        f"{_FSDP}._fsdp_param_group:foreach_reduce(fsdp_params, unsharded_grads)",
+        f"{_FSDP}._fsdp_state:FSDPState._root_post_backward_final_callback(self)",
+    ),
+    reads=("torch.distributed.fsdp:FSDPModule._get_fsdp_state(self)",),
+)
+CHECKPOINTS = Feature(
+    "broadcast_from_rank0",
+    f"{_FIRST_USE}, once it is imported",
+    "It hangs on a state dict with sparse tensors; load that on every rank.",
+    (f"{_STATE_DICT}:_broadcast_state_dict(full_state_dict, local_state_dict, device)",),
+)
 SHARDED_STATE = Feature(
     "optimizer checkpoints of sharded tables",
     "the first sharded table",
@@ -160,11 +179,13 @@ SHARDED_STATE = Feature(
 )
 SHARDED_NORMS = Feature(
     "gradient clipping of sharded tables",
-    "the first sharded table",
-    "Each rank clips by the norm of its own rows.",
+    "the first sharded table, or sparse parameter under fully_shard",
+    "Each rank clips by the norm of its own rows, and DTensors cannot be clipped with sparse parameters.",
     (
         "torch.nn.utils.clip_grad:_get_total_norm(tensors, norm_type)",
+        "torch.nn.utils.clip_grad:_clip_grads_with_norm_(parameters, max_norm, total_norm)",
         "torch.nn.utils:get_total_norm(tensors, norm_type)",
+        "torch.nn.utils:clip_grads_with_norm_(parameters, max_norm, total_norm)",
     ),
 )
 DYNAMO = Feature(

@@ -46,7 +46,7 @@ def _with_stock_gradient(optimizer: Optimizer, group: dict[str, Any], p: Tensor)
     finally:
         p.grad = grad
         if isinstance(momentum := optimizer.state.get(p, {}).get("momentum_buffer"), SparseTensor):
-            momentum._is_saved_natively = True
+            momentum._is_saved_natively = momentum._may_load_into_dense = True
 
 
 @contextlib.contextmanager

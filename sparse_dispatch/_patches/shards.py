@@ -1,5 +1,9 @@
-"""Makes optimizers' state dicts and gradient clipping treat the shards of a table as one parameter."""
+"""Makes optimizers' state dicts and gradient clipping treat the shards of a table as one parameter.
 
+Under FSDP2, clipping also meets those and sparse parameters beside DTensors, which torch refuses to mix.
+"""
+
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -48,6 +52,12 @@ def _load_optimizer(stock: Any, optimizer: Any, state_dict: Any) -> Any:
     return stock(optimizer, _converted(optimizer, state_dict, shard))
 
 
+def _by_kind(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The DTensors, and the others."""
+    tensors, kind = list(tensors), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return [x for x in tensors if isinstance(x, kind)], [x for x in tensors if not isinstance(x, kind)]
+
+
 def _total_norm(
     stock: Any, tensors: Tensor | Iterable[Tensor], norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Any:
@@ -63,10 +73,24 @@ def _total_norm(
         return norms
 
     tensors = [norms_of_shards(x, shardings[id(x)].group) if id(x) in shardings else x for x in tensors]
-    return stock(tensors, norm_type, *args, **kwargs)
+    spread, whole = _by_kind(tensors)
+    if not (spread and whole):
+        return stock(tensors, norm_type, *args, **kwargs)
+    norm = stock(spread, norm_type, *args, **kwargs)
+    total = stock([norm.full_tensor(), *whole], norm_type, *args, **kwargs)
+    return type(norm).from_local(total, norm.device_mesh)  # a DTensor, as under FSDP2 alone
+
+
+def _clip(stock: Any, parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kwargs: Any) -> None:
+    spread, whole = _by_kind([parameters] if isinstance(parameters, Tensor) else parameters)
+    if whole and _by_kind([total_norm])[0]:
+        total_norm = total_norm.full_tensor()
+    for alike in (spread, whole):
+        stock(alike, max_norm, total_norm, *args, **kwargs)
 
 
 def install() -> None:
     state: dict[str, Any] = {"state_dict": _save_optimizer, "load_state_dict": _load_optimizer}
     patch(SHARDED_STATE, lambda: wrapping(SHARDED_STATE, untraced, **state))
-    patch(SHARDED_NORMS, lambda: wrapping(SHARDED_NORMS, untraced, get_total_norm=_total_norm))
+    norms: dict[str, Any] = {"get_total_norm": _total_norm, "clip_grads_with_norm_": _clip}
+    patch(SHARDED_NORMS, lambda: wrapping(SHARDED_NORMS, untraced, **norms))

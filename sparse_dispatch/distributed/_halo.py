@@ -46,7 +46,7 @@ class _Deliver(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        # A lookup in the fetched rows gives them a sparse gradient, which stores just about all of them.
+        # Taking some of the fetched rows may give them a sparse gradient.
         returned = deliver(wrap_tensor(grad).to_dense(), ctx.route.backward())
         return returned if ctx.divisor == 1 else returned / ctx.divisor, None, None
 

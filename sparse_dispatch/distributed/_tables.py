@@ -1,27 +1,26 @@
 """Embedding tables whose rows are spread over the ranks of a mesh."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from sparse_dispatch._embeddings import functional
-from sparse_dispatch.distributed import _halo, _shards
-from sparse_dispatch.distributed._messages import INPUT_ERRORS, require_agreement
+from sparse_dispatch.distributed import _shards
+from sparse_dispatch.distributed._lookups import Lookup, Options, claim_of, look_up_all, traced_lookup
+from sparse_dispatch.distributed._messages import require_agreement
 from sparse_dispatch.distributed._torch_internals import outside_graphs
-from sparse_dispatch.lowering.dtypes import INDICES, name_of
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.primitives.bags import checked_ids
-from sparse_dispatch.lowering.primitives.group import group
+from sparse_dispatch.lowering.kernels.features import ROWS
+from sparse_dispatch.lowering.torch_internals import never_compiled
 
 _ROWS_PER_SEED = 4096
 
-# Takes the ids as places among the fetched rows, those rows, and the place of the padding row.
-Lookup = Callable[[Tensor, Tensor, int | None], Tensor]
 
+class ShardedTable(nn.Module):
+    mode, include_last_offset = ROWS, False
+    _lookup_dtype: torch.dtype | None = None  # FSDP's mixed precision sets it
 
-class _ShardedTable(nn.Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -45,7 +44,9 @@ class _ShardedTable(nn.Module):
         self.average_gradients = average_gradients
         shape = (len(self.local_rows), embedding_dim)
         self.weight = nn.Parameter(torch.empty(shape, device=device or mesh.device_type, dtype=dtype))
-        require_agreement(name, self._claim(), ranks, torch.device(mesh.device_type))
+        require_agreement(
+            name, claim_of(self.weight, Options(*self._options())), ranks, torch.device(mesh.device_type)
+        )
         self._mark()
         self.reset_parameters()
 
@@ -80,37 +81,12 @@ class _ShardedTable(nn.Module):
         if self._own_padding is not None:
             self.weight[self._own_padding] = 0
 
-    def _claim(self) -> str:
-        shape, tracks = (self.num_embeddings, self.embedding_dim), self.weight.requires_grad
-        return (
-            f"a table with shape {shape}, dtype {name_of(self.weight.dtype)}, "
-            f"padding_idx {self.padding_idx}, "
-            f"{'with' if tracks and torch.is_grad_enabled() else 'without'} a gradient"
-        )
+    def _options(self) -> tuple[Any, ...]:
+        pooling = self.mode, self.padding_idx, self.include_last_offset
+        return self.num_embeddings, *pooling, self.average_gradients, self._lookup_dtype or self.weight.dtype
 
-    def _look_up(self, input: Tensor, lookup: Lookup) -> Tensor:
-        name, sharding = type(self).__name__, self._sharding
-        claim: str | Exception = self._claim()
-        wanted = self.weight.new_empty(0, dtype=torch.int64)
-        try:
-            if input.dtype not in INDICES or input.device != wanted.device:
-                raise OperandError(
-                    f"{name}: the ids must be int32 or int64 on {wanted.device}, not {input.dtype} on "
-                    f"{input.device}"
-                )
-            groups = group([checked_ids(input.flatten(), sharding.rows, name)], [sharding.rows])
-            wanted, places = groups.distinct[0], groups.of_each_entry().view(input.shape)
-            with torch.no_grad():  # on rows of no width, to find a bad argument while the others can be told
-                lookup(places, self.weight.new_empty((len(wanted), 0)), None)
-        except INPUT_ERRORS as error:
-            claim = error
-        asked, route = _halo.request(name, claim, wanted, sharding.bounds, sharding.group)
-        rows = functional.embedding(asked, self.weight, self._own_padding)
-        rows = _halo.deliver(rows, route, self.mesh.size() if self.average_gradients else 1)
-        padding = (
-            [] if self.padding_idx is None else (wanted == self.padding_idx).nonzero().flatten().tolist()
-        )
-        return lookup(places, rows, padding[0] if padding else None)
+    def _lookup(self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Lookup:
+        return Lookup(self.mesh, self.weight, ids, offsets, weights, Options(*self._options()))
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, local_rows={self.local_rows}"
@@ -139,7 +115,7 @@ class _ShardedTable(nn.Module):
         destination[prefix + "weight"] = self._sharding.whole(self.weight.detach())
 
 
-class ShardedEmbedding(_ShardedTable):
+class ShardedEmbedding(ShardedTable):
     """`nn.Embedding(sparse=True)`, with each rank of a 1-D DeviceMesh holding a range of the rows.
 
     Every rank calls it together, on ids of its own, and runs backward through the result. `weight` is this
@@ -147,12 +123,14 @@ class ShardedEmbedding(_ShardedTable):
     their sum. In a state dict the table is a DTensor.
     """
 
-    @outside_graphs
+    @never_compiled
     def forward(self, input: Tensor) -> Tensor:
-        return self._look_up(input, functional.embedding)
+        if torch.compiler.is_dynamo_compiling():
+            return traced_lookup(self.weight, input, None, None, self._options())
+        return look_up_all([self._lookup(input)])[0]
 
 
-class ShardedEmbeddingBag(_ShardedTable):
+class ShardedEmbeddingBag(ShardedTable):
     """`nn.EmbeddingBag(sparse=True)`, sharded as a ShardedEmbedding is."""
 
     def __init__(
@@ -172,19 +150,25 @@ class ShardedEmbeddingBag(_ShardedTable):
         super().__init__(num_embeddings, embedding_dim, mesh, padding_idx, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
-    @outside_graphs
+    @never_compiled
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        def pool(places: Tensor, rows: Tensor, padding: int | None) -> Tensor:
-            return functional.embedding_bag(
-                places,
-                rows,
-                offsets,
-                mode="mean" if self.mode == "max" and not len(rows) else self.mode,  # max would read row 0
-                per_sample_weights=per_sample_weights,
-                include_last_offset=self.include_last_offset,
-                padding_idx=padding,
-            )
+        if torch.compiler.is_dynamo_compiling():
+            return traced_lookup(self.weight, input, offsets, per_sample_weights, self._options())
+        return look_up_all([self._lookup(input, offsets, per_sample_weights)])[0]
 
-        return self._look_up(input, pool)
+
+@outside_graphs
+def look_up(tables: Sequence[ShardedTable], inputs: Sequence[Tensor | Sequence[Any]]) -> list[Tensor]:
+    """`[table(*arguments) for table, arguments in zip(tables, inputs)]`, in the messages of one lookup.
+
+    An input is a tensor of ids, or a tuple of the table's arguments. The tables' hooks do not run. A model
+    that `sparse_dispatch.compile` compiles needs no such call: its lookups share messages as they are.
+    """
+    if len(tables := list(tables)) != len(inputs):
+        raise OperandError(f"look_up: there are {len(tables)} tables, but {len(inputs)} inputs")
+    if others := [type(table).__name__ for table in tables if not isinstance(table, ShardedTable)]:
+        raise TypeError(f"look_up: needs sharded tables, not a {others[0]}; call that one itself")
+    arguments = [(x,) if isinstance(x, Tensor) else x for x in inputs]
+    return look_up_all([table._lookup(*x) for table, x in zip(tables, arguments, strict=True)])

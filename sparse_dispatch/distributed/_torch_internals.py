@@ -117,3 +117,21 @@ def rebuild_reducer(ddp: Any) -> None:
         ddp._static_graph_delay_allreduce_enqueued = False
     if ddp.require_backward_grad_sync:
         ddp.reducer.prepare_for_forward()
+
+
+def fsdp_state(module: torch.nn.Module) -> Any:
+    """None unless `fully_shard` has taken this very module."""
+    return module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
+
+
+def fsdp_states_under(root: Any) -> list[Any]:
+    return root._state_ctx.all_states  # type: ignore[no-any-return]
+
+
+def fsdp_setting(state: Any, name: str) -> Any:
+    """FSDP keeps them with its parameters, so a module with none follows the first in its model with any."""
+    for x in (state, *fsdp_states_under(state)):
+        groups = x._fsdp_param_groups if hasattr(x, "_fsdp_param_groups") else [x._fsdp_param_group]
+        for group in filter(None, groups):
+            return getattr(group, name)
+    return None

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sparse_dispatch._core.entries import coalesced
 from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.ir.updates import Rule, Scalar, row_mean
 from sparse_dispatch.optim._base import FusedOptimizer
 from sparse_dispatch.optim._numbers import Group
+from sparse_dispatch.optim._sparse_parameters import state_as_sparse
 
 
 def _by_element(g: Any, p: Any, total: Any, scale: Any, lr: Any, decay: Any, eps: Any) -> tuple[Any, ...]:
@@ -63,6 +66,20 @@ class Adagrad(FusedOptimizer):
                         "step": torch.zeros((), device="cpu"),
                         "sum": self._new_state(p, p, group),
                     }
+
+    def state_dict(self) -> dict[str, Any]:
+        """A sparse parameter gets its state at its first step, but a checkpoint needs a place to load it."""
+        saved = super().state_dict()
+        for group, listed in zip(self.param_groups, saved["param_groups"], strict=False):
+            for p, key in zip(group["params"], listed["params"], strict=False):
+                if isinstance(p, SparseTensor) and p.requires_grad and not saved["state"].get(key):
+                    merged = coalesced(p.detach())  # type: ignore[arg-type]
+                    state = {
+                        "step": torch.zeros((), device="cpu"),
+                        "sum": self._new_state(p, merged._stored, group),
+                    }
+                    saved["state"][key] = state_as_sparse(merged, state)
+        return saved
 
     def share_memory(self) -> None:
         """Moves the state to shared memory, for training in several processes at once."""

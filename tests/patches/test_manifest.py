@@ -107,7 +107,7 @@ def members():
         if type(x) is types.FunctionType:  # a patch may swap its code, or what one of its decorators calls
             cells = [y for cell in x.__closure__ or () for y in gc.get_referents(cell)]
             inner = vars(x).get("__wrapped__")
-            return [x.__code__, *cells, *contents(inner)]
+            return [x.__code__, *cells, *(x.__kwdefaults__ or {}).values(), *contents(inner)]
         if issubclass(type(x), dict):
             return [*dict.keys(x), *dict.values(x)]
         if type(x).__name__ == "KernelNamespace":  # Inductor's table of the functions that its code calls
@@ -138,6 +138,8 @@ def changes(before, after):
 def compare_with_the_manifest():
     """In a fresh process. Prints what is patched but not listed, and then the reverse."""
     import torch._inductor.compile_fx
+    import torch.distributed.checkpoint.state_dict
+    import torch.distributed.fsdp
 
     features = [x for x in FEATURES if "until it returns" not in x.when and x.name != "save_pretrained"]
     if importlib.util.find_spec("deepspeed"):

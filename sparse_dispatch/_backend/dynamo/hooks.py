@@ -10,13 +10,14 @@ import torch
 from torch._dynamo.variables.tensor import TensorVariable
 
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
-from sparse_dispatch._backend.dynamo import graphs, inner_gradients, inputs, ragged, sizes, variables
+from sparse_dispatch._backend.dynamo import graphs, inner_gradients, inputs, ragged, sharded, sizes, variables
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
 from sparse_dispatch._patches.manifest import DYNAMO
 from sparse_dispatch._patches.patching import Edit, calling, patch, wrapping
 from sparse_dispatch._patches.usage import counted
+from sparse_dispatch.distributed._lookups import traced_lookup
 from sparse_dispatch.lowering.torch_internals import is_traced
 
 
@@ -55,7 +56,7 @@ def _is_sparse_lookup(node: Any) -> bool:
 
 def _can_be_cut(graph: Any) -> bool:
     """Whether its pieces would pass only dense tensors to each other, forward and backward."""
-    return all(
+    return not graph.graph.find_nodes(op="call_function", target=sharded.sharded_lookup) and all(
         node.graph is graph.graph
         and node.target in LOOKUPS.values()
         and table_and_flag(node.target, node.args, node.kwargs)[0].op == "placeholder"
@@ -68,6 +69,8 @@ def _edits(backend: object) -> Iterator[Edit]:
         if type(value) is types.BuiltinFunctionType and value in CONSTRUCTORS:
             if _compiles_with(self.tx, backend):
                 return variables.function_variable(self, CONSTRUCTORS[value])
+        elif value is traced_lookup and _compiles_with(self.tx, backend):
+            return variables.function_variable(self, sharded.sharded_lookup)
         elif (
             type(value) in (torch.Tensor, torch.nn.Parameter, SparseTensor)
             and _compiles_with(self.tx, backend)
@@ -81,6 +84,8 @@ def _edits(backend: object) -> Iterator[Edit]:
         if _is_sparse_lookup(node) and _compiles_with(tx, backend):
             variables.retarget(node, LOOKUPS[node.target])
         run = functools.partial(original, node, tx, *args, **kwargs)
+        if node.target is sharded.sharded_lookup:
+            return sharded.run_lookup(node, tx, run)
         return (variables.run_sparse_node if graphs.is_sparse_work(node) else sizes.run_dense_node)(
             node, tx, run
         )

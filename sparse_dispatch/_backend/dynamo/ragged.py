@@ -8,7 +8,7 @@ graph would assume more than eager mode does, and altogether if the frame then f
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dispatch._backend.dynamo import graphs, inputs, sizes
 from sparse_dispatch._backend.dynamo.lookups import arguments_of, is_lookup
+from sparse_dispatch._backend.dynamo.sharded import sharded_lookup
 from sparse_dispatch._embeddings.functional import embedding_bag
 from sparse_dispatch.lowering.torch_internals import version_of
 
@@ -173,18 +174,28 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _lookups(nodes: list[Node]) -> Iterator[tuple[Any, Any, bool]]:
+    """The ids and weights of each, and whether it pools them."""
+    for node in nodes:
+        if node.target is sharded_lookup:
+            _, ids, offsets, weights, _ = node.args
+            yield ids, weights, offsets is not None
+        elif is_lookup(node):
+            given = arguments_of(node)
+            ids = given.get("input") or given["indices"]
+            yield ids, given.get("per_sample_weights"), node.target is embedding_bag
+
+
 def _families(graph: GraphModule) -> list[set[Length]]:
     nodes = list(graphs.all_nodes(graph))
     outer = {
         inner: x for node in nodes for x in node.all_input_nodes for inner in graphs.region_inputs(node, x)
     }
     bags, rows, has_few = [], [], False
-    for node in filter(is_lookup, nodes):
-        given = arguments_of(node)
-        ids, weights = given.get("input") or given["indices"], given.get("per_sample_weights")
+    for ids, weights, pools in _lookups(nodes):
         if (example := graphs.example_of(ids)).is_nested:
             continue
-        if node.target is embedding_bag:
+        if pools:
             lengths = _lengths(ids, outer)
             bags.append(lengths | _lengths(weights, outer) if weights and lengths else lengths)
         elif example.dim() == 1:
