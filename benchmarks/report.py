@@ -20,6 +20,7 @@ SUITES = (
     "fusion",
     "edge_networks",
     "pruned",
+    "dense_code",
     "embeddings",
     "recommenders",
     "structure",

@@ -12,6 +12,8 @@ CASES = {
         "changing_sizes_checkpoints_and_half_precision": 0,
         "the_option_brings_back_the_nan_of_a_skipped_row": 0,
         "on_a_gpu": 0,
+        "experts_on_repeated_tokens_with_interleaved_gates": 0,
+        "other_lookups": 0,
         "random_dense_programs": 3,
     },
     "masks": {

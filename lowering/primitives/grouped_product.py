@@ -30,7 +30,7 @@ def _define(name: str, dims: int) -> Any:
             given = " and ".join(f"{tuple(t.shape)} in {t.dtype}" for t in (x, other))
             raise OperandError(f"{name}: {given} do not fit {nnz} rows of {sizes[0]} types")
         [axis], output = axes_of(types, forms, sizes, nnz), _new_output(x, types, forms, sizes, nnz, other)
-        getattr(kernels_on(x.device), name)(axis, x.contiguous(), other.contiguous(), output)
+        getattr(kernels_on(x.device), name)(axis, x.contiguous(), other, output)
         return output
 
     schema = (

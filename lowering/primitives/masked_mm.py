@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, counted, size_of
+from sparse_dispatch.lowering.kernels.cpu.spread_rows import csr_to_dense
 from sparse_dispatch.lowering.kernels.cpu.tile_mask import list_mask
 from sparse_dispatch.lowering.kernels.indices import same_indices
-from sparse_dispatch.lowering.kernels.memory import filled
 from sparse_dispatch.lowering.kernels.ownership import notes_on, own
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.library import define
@@ -44,21 +44,27 @@ def _listed(mask: Tensor, words: Tensor, nnz: int) -> _Listed | None:
 
 
 def _sampled(a: Tensor, b: Tensor, listed: _Listed, is_transposed: bool) -> Tensor:
-    entries, flat = listed.entries.transposed() if is_transposed else listed.entries, listed.flat
     if is_transposed:
-        flat = flat % a.size(0) * b.size(1) + flat // a.size(0)
-    result = filled((a.size(0), b.size(1)), 0, a.dtype, a.device)
-    result.view(-1).index_put_((flat,), sampled_blocks(entries, a.t(), b, 1, 1).view(-1))
-    return result
+        values = sampled_blocks(listed.entries.transposed(), a.t(), b, 1, 1)
+        result = a.new_zeros((a.size(0), b.size(1)))
+        result.t().put_(listed.flat, values)
+        return result
+    values, shape = sampled_blocks(listed.entries, a.t(), b, 1, 1).view(-1), (a.size(0), b.size(1))
+    if (dense := csr_to_dense(*listed.entries[:2], values, *shape)) is not None:  # type: ignore[arg-type]
+        return dense
+    return a.new_zeros(shape).put_(listed.flat, values)
 
 
-def _product(a: Tensor, b: Tensor, listed: _Listed, is_left: bool, is_transposed: bool) -> Tensor:
+def _product(
+    a: Tensor, b: Tensor, bias: Tensor | None, listed: _Listed, is_left: bool, is_transposed: bool
+) -> Tensor:
+    """A bias is for the right operand's columns."""
     matrix = a if is_left else b
     weights = (matrix.t() if is_transposed else matrix).take(listed.flat)[:, None, None]
     entries = listed.entries if is_left != is_transposed else listed.entries.transposed()
     if is_left:
         return block_linear(entries, weights, b.t(), None, a.size(0), by_column=True).t()
-    return block_linear(entries, weights, a, None, b.size(1))
+    return block_linear(entries, weights, a, bias, b.size(1))
 
 
 def _implementation(a: Tensor, b: Tensor, bias: Tensor | None, *masking: Any) -> Tensor:
@@ -68,10 +74,12 @@ def _implementation(a: Tensor, b: Tensor, bias: Tensor | None, *masking: Any) ->
     if not (pays and (listed := _listed(mask, words, nnz))):
         out = a.new_empty((a.size(0), b.size(1)))  # which also keeps autocast out
         return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    if role == RIGHT and (bias is None or bias.shape == b.shape[1:]):
+        return _product(a, b, bias, listed, False, is_transposed)
     if role == RESULT:
         result = _sampled(a, b, listed, is_transposed)
     else:
-        result = _product(a, b, listed, role == LEFT, is_transposed)
+        result = _product(a, b, None, listed, role == LEFT, is_transposed)
     return result if bias is None else result.add_(bias)
 
 

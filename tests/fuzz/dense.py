@@ -187,6 +187,9 @@ class Program:
             f".unsqueeze({dim}).expand({[*shape[:dim], 2, *shape[dim:]]})" if len(shape) < 4 else ".mT",
             f".sum({dim}, keepdim={rng.random() < 0.5 or len(shape) == 1})",
             f".chunk(2, {dim})[-1]",
+            f".mean({dim}, keepdim=True)",
+            f".index_select({dim}, {self.integers(0, shape[dim], [3])})",
+            "[..., ::2]",
         )
         return self.let(x + rng.choice(forms))
 

@@ -41,6 +41,7 @@ def _run(types: Axis, x: Tensor, other: Tensor, output: Tensor) -> bool:
     (offsets, order), is_outer = types.grouping, other.dim() == 2
     kernel = _kernel(offsets.dtype, dtype_of(order), x.dtype, x.size(1), other.size(-1), is_outer)
     if kernel is not None:
+        other = other.contiguous()
         slots = (types.nnz // _PIECE + types.size + 1) * is_outer
         partials = x.new_empty((slots, *output.shape[1:]), dtype=accumulation_dtype(x.dtype))
         arrays = map(address_of, (offsets, order, x, other, output, partials))

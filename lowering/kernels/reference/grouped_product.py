@@ -22,4 +22,4 @@ def grouped_product(types: Axis, x: Tensor, weights: Tensor, output: Tensor) -> 
 
 def grouped_outer(types: Axis, x: Tensor, y: Tensor, output: Tensor) -> None:
     for kind, rows in _rows_by_type(types):
-        output[kind] = x.index_select(0, rows).T @ y.index_select(0, rows)
+        torch.mm(x.index_select(0, rows).T, y.index_select(0, rows), out=output[kind])

@@ -92,7 +92,7 @@ def grouped_product(types: Axis, x: Tensor, weights: Tensor, output: Tensor) -> 
         return reference.grouped_product(types, x, weights, output)
     inner, columns = map(int, weights.shape[1:])
     programs = cdiv(types.nnz, _ROWS) * cdiv(columns, _SIDE)
-    arguments = types.ids, types.grouping.order, x, weights, output, types.nnz
+    arguments = types.ids, types.grouping.order, x, weights.contiguous(), output, types.nnz
     launch(
         grouped_product_kernel,
         x.device,
@@ -108,7 +108,7 @@ def grouped_product(types: Axis, x: Tensor, weights: Tensor, output: Tensor) -> 
 def grouped_outer(types: Axis, x: Tensor, y: Tensor, output: Tensor) -> None:
     if x.dtype == torch.float64:
         return reference.grouped_outer(types, x, y, output)
-    count, inner, columns = map(int, output.shape)
+    y, (count, inner, columns) = y.contiguous(), map(int, output.shape)
     programs = count * cdiv(inner, _SIDE) * cdiv(columns, _SIDE)
     shares = min(cdiv(_LEAST_PROGRAMS, max(programs, 1)), _MOST_SHARES)
     partials = x.new_empty((count, shares, inner, columns), dtype=torch.float32)

@@ -37,7 +37,7 @@ from sparse_dispatch.lowering.passes.zeros.views import viewed_by
 aten = torch.ops.aten
 
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
-_REDUCTIONS = (rules.SUM, aten.mean.dim, aten.amax.default)
+_REDUCTIONS = (*rules.SUMS, aten.amax.default)
 _MOST_SHARE = 0.5  # of a tensor's elements; more are better kept dense
 
 
@@ -140,20 +140,19 @@ class Analysis:
                 self.replacements[node] = x.dims, lambda: x.values
             return
         self.known[node] = x._replace(spares_work=x.spares_work or inherits)
-        if (x.spares_work and is_pointwise(node)) or (inherits and node.target is rules.SUM):
+        if (x.spares_work and is_pointwise(node)) or (inherits and node.target in rules.SUMS):
             self.replacements[node] = x.dims, functools.partial(densified, self.build, x)
 
     def _visit(self, node: Node) -> None:
         if is_product(node):
             self._multiply(node)
-        elif node.target in sources.GATHERS:
-            source = node.all_input_nodes[0]
-            if source in self.partial and (found := sources.gathered_by(self.build, node)):
+        elif node.target in sources.GATHERS and (source := node.all_input_nodes[0]) in self.partial:
+            if found := sources.gathered_by(self.build, node):
                 elements = self.build.read(Labelled(source, found[0]))
                 self.replacements[node] = found[1], lambda: elements
-        elif x := (
-            sources.scattered_by(self.build, node) if node.target in sources.SOURCES else None
-        ) or self.rules.result_of(node):
+        elif (node.target in sources.SOURCES and (x := sources.scattered_by(self.build, node))) or (
+            x := self.rules.result_of(node)
+        ):
             self._note(node, x)
 
     def carry_zeros(self) -> None:
@@ -202,9 +201,9 @@ class Analysis:
         if is_pointwise(node):
             return build.repeated(node, {x: self.rules.at(x, dims) for x in operands_of(node)})
         if part := slice_of(node):
-            source, dim, start = part
+            source, dim, span = part
             whole = rules.with_dim(dims, dim, source)
-            return build.sliced(build.read(Labelled(source, whole)), whole, whole[dim], dims[dim], start)
+            return build.sliced(build.read(Labelled(source, whole)), whole, whole[dim], dims[dim], span)
         source, (reduced, keeps) = node.all_input_nodes[0], rules.reduced_dims(node)
         own, kept = (
             fresh(shape_of(source)),

@@ -30,7 +30,7 @@ from sparse_dispatch.lowering.passes.zeros.labels import (
     without,
 )
 from sparse_dispatch.lowering.passes.zeros.scattered import Scattered, merged
-from sparse_dispatch.lowering.passes.zeros.sources import number_in
+from sparse_dispatch.lowering.passes.zeros.sources import GATHERS, gathered_by, number_in
 from sparse_dispatch.lowering.passes.zeros.tensors import Tensors, with_operands
 from sparse_dispatch.lowering.passes.zeros.views import after_view, broadcast_to, operand, viewed_by
 from sparse_dispatch.lowering.torch_internals import outside_every_mode
@@ -39,11 +39,11 @@ aten = torch.ops.aten
 
 Known = Mapping[Node, Scattered]
 
-SUM = aten.sum.dim_IntList
+SUMS = (aten.sum.dim_IntList, aten.mean.dim)
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
 _CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _QUOTIENTS = (aten.div.Tensor, aten.div.Scalar)
-_SUMS = (aten.add.Tensor, aten.sub.Tensor)
+_ADDITIONS = (aten.add.Tensor, aten.sub.Tensor)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 # With one operand these have their result, whatever the others hold.
 ABSORBING = (*_PRODUCTS, *_CONJUNCTIONS, *_QUOTIENTS, aten.where.self)
@@ -68,22 +68,22 @@ def reduced_dims(node: Node) -> tuple[set[int], bool]:
     return {dim % rank for dim in dims or range(rank)}, bool(keeps)
 
 
-def slice_of(node: Node) -> tuple[Node, int, int] | None:
-    """The tensor of which the node is a part, the dimension, and where the part starts."""
+def slice_of(node: Node) -> tuple[Node, int, range] | None:
+    """The tensor of which the node is a part, the dimension, and the part."""
     args: Any = node.args
-    if node.target is aten.slice.Tensor and args[4:] in ((), (1,)):
-        source, dim, start = list[Any]([*args, 0, 0])[:3]
+    if node.target is aten.slice.Tensor:
+        source, dim, start, _, step = list[Any](args) + [None, 0, 0, None, 1][len(args) :]
     elif node.target is operator.getitem and args[0].target in _SPLITS:
-        source, sizes, dim = list[Any]([*args[0].args, 0])[:3]
+        (source, sizes, dim), step = list[Any]([*args[0].args, 0])[:3], 1
         if args[0].all_input_nodes != [source]:
             return None
         start = sizes * args[1] if isinstance(sizes, int) else sum(sizes[: args[1]])
     else:
         return None
-    length = shape_of(source)[dim]
-    if not all(isinstance(n, int) for n in (start or 0, length, shape_of(node)[dim])):
+    whole, length = shape_of(source)[dim], shape_of(node)[dim]
+    if not all(isinstance(n, int) for n in (start or 0, step, whole, length)):
         return None
-    return source, dim % len(shape_of(node)), slice(start, None).indices(length)[0]
+    return source, dim % len(shape_of(node)), range(whole)[start::step][:length]
 
 
 def is_plain(dims: Dims, dim: int) -> bool:
@@ -123,7 +123,7 @@ def _adds_entries(node: Node, inputs: Known) -> bool:
         return value_of(node).is_floating_point() or (was_whole and value_of(node).dtype == torch.int64)
     places = [x in inputs if isinstance(x, Node) else False for x in node.args]
     return (
-        node.target in (*_SUMS, aten.neg.default)
+        node.target in (*_ADDITIONS, aten.neg.default)
         or (node.target in _PRODUCTS and sum(places) == 1)
         or (node.target in _QUOTIENTS and places == [True, False])
         or (node.target is aten.where.self and not places[0])
@@ -138,11 +138,16 @@ def _absorbed_fill(node: Node, x: Node, fill: Any) -> Any:
             chosen = args[1 if fill else 2]
             return number_in(chosen) if value_of(chosen).dtype == value_of(node).dtype else None
         return fill if number_in(args[2 if x is args[1] else 1]) == fill else None
-    if node.target in _SUMS:
+    if node.target in _ADDITIONS:
         is_first = x is args[0] or node.target is aten.add.Tensor
         return fill if fill == -math.inf and is_first and not node.kwargs else None
     is_numerator = node.target in _QUOTIENTS and x is args[0] and x is not args[1]
     return 0 if fill == 0 and (is_numerator or node.target in (*_PRODUCTS, *_CONJUNCTIONS)) else None
+
+
+def _paired_labels(ours: Dims, theirs: Dims) -> list[tuple[Label, Label]] | None:
+    found = [paired(*dims) for dims in zip(ours, theirs, strict=True)]
+    return None if None in found else [pair for pairs in found for pair in pairs or ()]
 
 
 class Rules:
@@ -177,22 +182,19 @@ class Rules:
 
     def _crossed(self, node: Node, a: Scattered, b: Scattered) -> Scattered | None:
         """The product of two whose indices lie in different dimensions, as a token's expert and slot do."""
-        for _ in range(2):  # a later pair may split an earlier one
-            pairs: Any = [paired(*dims) for dims in zip(a.dims, b.dims, strict=True)]
-            if None in pairs:
-                return None
+        if (pairs := _paired_labels(a.dims, b.dims)) is None:
+            return None
         busy, to_a, to_b = joined(entries_of(a.dims), entries_of(b.dims)), {}, {}
-        flat = [pair for dim in pairs for pair in dim]
-        for ours, theirs in flat:
+        for ours, theirs in pairs:
             if (ours.index and theirs.index) or (
                 within((ours, theirs), busy) and (ours.index or theirs.index)
             ):
                 return None
             to_a[theirs] = ours
-        if (hidden_in(a.dims) and hidden_in(b.dims)) or any(n.parts for pair in flat for n in pair):
+        if (hidden_in(a.dims) and hidden_in(b.dims)) or any(n.parts for pair in pairs for n in pair):
             return None
         to_a |= {label: Label(label.size) for label in hidden_in(b.dims)}
-        for ours, theirs in flat:
+        for ours, theirs in pairs:
             if theirs.index:
                 index = renamed(theirs.index, to_a)
                 to_b[ours] = to_a[theirs] = Label(theirs.size, index, theirs.divisor, theirs.whole)
@@ -254,6 +256,9 @@ class Rules:
         )
         values = self.build.converted(x.values, value_of(node).dtype)
         values = self.build.reduced(values, without(free_in(x.dims), free_in(dims)))
+        if node.target is aten.mean.dim:
+            terms = self.build.size(count(labels_in(x.dims[at] for at in summed)))
+            values = self.build.pointwise(aten.div.Tensor, values, terms)
         return Scattered(dims, self.build.converted(values, value_of(node).dtype))
 
     def _cat(self, node: Node) -> Scattered | None:
@@ -272,6 +277,39 @@ class Rules:
         values = self.build.call(aten.cat.default, nodes, len(shared))
         return Scattered(dims, Labelled(values, (*shared, dims[dim])))
 
+    def _padded(self, node: Node) -> Scattered | None:
+        """The derivative of a slice."""
+        zeros, source, dim, *part = list[Any]([*node.args, 0][: max(len(node.args), 3)])
+        x, dim = self.known.get(source), dim % len(shape_of(node))
+        if not x or x.fill != 0 or number_in(zeros) != 0 or not is_plain(x.dims, dim) or node.kwargs:
+            return None
+        dims, dtype = with_dim(x.dims, dim, node), value_of(node).dtype
+        groups = (*one_each(without(free_in(dims), dims[dim])), dims[dim])
+        values = self.build.arranged(self.build.converted(x.values, dtype), [*groups[:-1], x.dims[dim]])
+        zeros = self.build.full([*map(count, groups)], 0, dtype)
+        return Scattered(
+            dims, Labelled(self.build.call(node.target, zeros, values, len(groups) - 1, *part), groups)
+        )
+
+    def _selected(self, node: Node) -> Scattered | None:
+        """Some of its rows, as in eye(n)[ids]."""
+        x = self.known.get(node.all_input_nodes[0])
+        if not x or x.fill != 0 or not (found := gathered_by(self.build, node)):
+            return None
+        pairs = _paired_labels(found[0], x.dims)
+        if pairs is None or any(
+            own.index and (new.index or new in entries_of(found[0])) for new, own in pairs
+        ):
+            return None
+        to_new = {own: new for new, own in pairs if not own.index}
+        indexed = {
+            new: Label(own.size, self.build.read(renamed(own.index, to_new)), own.divisor, own.whole)
+            for new, own in pairs
+            if own.index
+        }
+        dims = renamed(Labelled(node, found[1]), indexed).dims
+        return Scattered(dims, self.build.read(renamed(x.values, to_new)))
+
     def result_of(self, node: Node) -> Scattered | None:
         if (part := slice_of(node)) and (x := self.known.get(part[0])) and is_plain(x.dims, dim := part[1]):
             dims = with_dim(x.dims, dim, node)
@@ -282,7 +320,11 @@ class Rules:
             return None
         if viewed_by(node):
             return (after := after_view(inputs[0].dims, node)) and inputs[0]._replace(dims=after)  # type: ignore[return-value]
-        if node.target is SUM:
+        if node.target in GATHERS:
+            return self._selected(node)
+        if node.target is aten.slice_scatter.default:
+            return self._padded(node)
+        if node.target in SUMS:
             return self._sum(node, inputs[0])
         if operation_of(node) is aten.cat:
             return self._cat(node)

@@ -21,6 +21,7 @@ _COMPARISONS = (aten.eq.Tensor, aten.ne.Tensor)
 _SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
 GATHERS = (aten.gather.default, aten.index.Tensor)
 SOURCES = (*_COMPARISONS, *_SCATTERS, aten.index_put.default)
+_INTEGERS = (*INDICES, torch.int16, torch.uint8, torch.uint16, torch.uint32)  # `eye` counts in the narrowest
 _EXTREMES = (aten.max.dim, aten.min.dim)
 
 
@@ -46,7 +47,8 @@ def _counted_labels(x: Labelled) -> list[Label]:
         0,
         1,
     )
-    return labels_in(x.dims) if counts and dtype_of(x) in INDICES and value_of(node).dtype in INDICES else []
+    dtypes = dtype_of(x), value_of(node).dtype
+    return labels_in(x.dims) if counts and all(dtype in _INTEGERS for dtype in dtypes) else []
 
 
 def _is_in_range(ids: Node, size: Size) -> bool:
@@ -119,6 +121,8 @@ def _one_hot(build: Tensors, node: Node) -> Scattered | None:
     for classes, ids in ((b, a), (a, b)):
         counted = _counted_labels(classes)
         places = [at for at, dim in enumerate(dims) if counted and labels_in([dim]) == counted]
+        if len(rows := _counted_labels(ids)) == 1:
+            ids = build.coordinate(rows[0])
         is_here = value_of(ids.node).device == value_of(node).device
         if places and is_here and dtype_of(ids) in INDICES and not within(counted, labels_in(ids.dims)):
             size, fill = shape_of(node)[at := places[0]], node.target is aten.ne.Tensor

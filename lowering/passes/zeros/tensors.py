@@ -162,9 +162,9 @@ class Tensors(Draft):
         self.replace(read, self.contiguous(self.arranged(x, self.reads[read][1].dims)))
 
     def sliced(
-        self, x: Labelled, dims: Dims, old: Sequence[Label], new: Sequence[Label], start: int
+        self, x: Labelled, dims: Dims, old: Sequence[Label], new: Sequence[Label], part: range
     ) -> Labelled:
-        """`new` labels the part of dimension `old` from `start` on. `x` holds the elements at `dims`."""
+        """`new` labels that part of the dimension `old`. `x` holds the elements at `dims`."""
         groups = (*one_each(without(free_in(dims), old)), tuple(old))
-        part = self.call(aten.slice.Tensor, self.arranged(x, groups), -1, start, start + count(new))
-        return Labelled(part, (*groups[:-1], tuple(new)))
+        node = self.call(aten.slice.Tensor, self.arranged(x, groups), -1, part.start, part.stop, part.step)
+        return Labelled(node, (*groups[:-1], tuple(new)))

@@ -93,6 +93,24 @@ def test_only_the_chosen_experts_are_computed(lowered, combine):
     assert (names.count("grouped_product"), names.count("grouped_outer"), names.count("bmm")) == (4, 2, 0)
 
 
+def test_experts_on_repeated_tokens_with_interleaved_gates(lowered):
+    def layer(x, logits, up, bias, down):
+        both = torch.bmm(x[0].repeat(16, 1).view(16, -1, 64), up) + bias[:, None]
+        out = torch.bmm(F.gelu(both[..., ::2]) * both[..., 1::2], down)
+        return (out * gates_by_softmax(logits[0]).T[..., None]).sum(0)
+
+    agrees(layer, *expert_inputs(256))
+    assert "mm" not in products_in(lowered)
+
+
+@pytest.mark.parametrize(
+    "encode", [lambda ids: torch.eye(2048)[ids], lambda ids: F.one_hot(ids, 2048).float().mean(1)]
+)
+def test_other_lookups(lowered, encode):
+    agrees(lambda ids, w: encode(ids).double() @ w, torch.randint(2048, (256, 4)), leaf(2048, 64))
+    assert "mm" not in products_in(lowered)
+
+
 def test_a_dispatch_tensor_is_never_made(lowered):
     def layer(x, logits, weights):
         weight, expert = logits.softmax(-1).max(-1)
