@@ -25,6 +25,7 @@ SUITES = (
     "recommenders",
     "structure",
     "small_calls",
+    "packages",
 )
 IN_OTHER_PROCESSES = ("distributed", "compile_time")
 _PACKAGES = ("sparse_dispatch", "torch", "scipy", "torch_geometric", "fbgemm-gpu-cpu")

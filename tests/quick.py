@@ -64,6 +64,7 @@ CASES = {
     },
     "exporting": {"exporting_a_compiled_module_says_what_is_left_out": 1},
     "fake_cuda": {
+        "aotinductor_launches_our_kernels_in_a_package": 0,
         "inductors_code_for_a_gat": 0,
         "inductors_code_for_tables": 0,
         "inductors_code_for_pruned_layers": 0,
@@ -87,6 +88,19 @@ CASES = {
         "a_hot_row": 3,
     },
     "fuse_epilogues": {"activations_leave_no_pointwise_node": 1, "near_misses": 2},
+    "package": dict.fromkeys(
+        (
+            "models",
+            "a_process_without_the_package_or_a_compiler",
+            "the_cpp_caller",
+            "a_bad_index_raises",
+            "masked_dense_code",
+            "inputs_unlike_the_example",
+            "threads_with_graphs_of_their_own",
+            "sparse_inputs_and_sizes_that_the_data_decides",
+        ),
+        0,
+    ),
     "hot": {"no_bit_changes_when_a_call_proves_hot": 2},
     "fuzz": {
         "eager": 1,

@@ -89,7 +89,6 @@ struct Derived {
 };
 
 std::mutex shared;  // for `recent`, and each axis's `derived`
-std::vector<Axis> recent;
 
 }  // namespace
 
@@ -152,6 +151,7 @@ Tensor checked_offsets(const View& x, int64_t size, int64_t nnz, const std::stri
 Axis axis_of(const View& x, int64_t size, int64_t nnz, bool compressed, const std::string& name, bool from_end) {
   if (std::max(size, nnz) > INT32_MAX) fail("a package takes fewer than 2**31 " + name + "s and entries, not {} and {}", {size, nnz});
   if (!compressed && x.sizes[0] != nnz) fail("there are {} " + name + " indices for {} entries", {x.sizes[0], nnz});
+  static std::vector<Axis> recent;  // made here, as loading must run no instruction that is not checked for yet
   std::vector<Axis> alike;
   {
     const std::lock_guard lock(shared);

@@ -36,8 +36,7 @@ inline int64_t launch(int (*kernel)(const void*), std::initializer_list<int64_t>
   return kernel(fields.begin());
 }
 
-// Fails unless the tensor is as the package was compiled for.
-Tensor input(const char* name, AtenTensorHandle, int32_t dtype, const Numbers& sizes, const Numbers& strides);
+inline Tensor borrowed(AtenTensorHandle tensor) { return Tensor(Tensor(), tensor); }
 AtenTensorHandle result(const Tensor& whole, const Numbers& sizes, const Numbers& strides, int64_t offset);
 Tensor empty(int32_t dtype, const Numbers& sizes, const Numbers& strides);
 Tensor viewing(const View&);

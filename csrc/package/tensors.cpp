@@ -51,14 +51,23 @@ int64_t thread_count() {
 
 Tensor owning(AtenTensorHandle tensor) { return Tensor(tensor, aoti_torch_delete_tensor_object); }
 
-Tensor input(const char* name, AtenTensorHandle tensor, int32_t dtype, const Numbers& sizes, const Numbers& strides) {
-  const View given = view_of(tensor);
-  if (given.dtype != dtype) fail(name + std::string(": an input has another dtype than the package's example"));
-  if (given.sizes != sizes)
-    fail(name + (": the package's inputs imply a tensor of shape " + listed(sizes) + ", not " + listed(given.sizes)));
-  if (!has_strides(given, strides))
-    fail(name + (": an input needs the example's strides, here " + listed(strides) + ", not " + listed(given.strides)));
-  return Tensor(Tensor(), tensor);
+// AOTInductor takes it on trust that an input is like its example, and indices are often transposed views.
+// Returns a copy with the example's strides, or null if there is no need. `layout` has the sizes and the strides.
+extern "C" AtenTensorHandle sd_like_example(AtenTensorHandle input, int64_t number, int32_t dtype, int64_t dims,
+                                            const int64_t* layout, bool is_written) {
+  const View given = view_of(input);
+  const Numbers sizes(layout, layout + dims), strides(layout + dims, layout + 2 * dims);
+  if (given.dtype != dtype) fail("input {} has another dtype than the package's example", {number});
+  if (given.sizes != sizes) fail("input {} must have shape " + listed(sizes) + ", not " + listed(given.sizes), {number});
+  if (has_strides(given, strides)) return nullptr;
+  if (is_written || std::count(strides.begin(), strides.end(), 0))
+    fail("input {} must have strides " + listed(strides) + ", not " + listed(given.strides), {number});
+  int32_t device, index;
+  AtenTensorHandle copy;
+  succeed(aoti_torch_get_device_type(input, &device) | aoti_torch_get_device_index(input, &index), "find a device");
+  succeed(aoti_torch_empty_strided(dims, layout, layout + dims, dtype, device, index, &copy), "allocate a copy of an input");
+  succeed(aoti_torch_copy_(copy, input, false), "copy an input");
+  return copy;
 }
 
 AtenTensorHandle result(const Tensor& whole, const Numbers& sizes, const Numbers& strides, int64_t offset) {

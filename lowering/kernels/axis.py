@@ -17,13 +17,14 @@ from sparse_dispatch.lowering.kernels.indices import (
     sort_keys,
 )
 from sparse_dispatch.lowering.kernels.select import kernels_on, runs_triton
+from sparse_dispatch.lowering.torch_internals import surely
 
 T = TypeVar("T")
 PIECE, RECORD = 128, 5  # entries of a long row, and numbers of a schedule; see triton/schedule.py
 
 
 def schedule_dtype(size: int, nnz: int) -> torch.dtype:
-    return index_dtype(max(size, nnz + PIECE))
+    return torch.int32 if surely(size < 2**31) and surely(nnz + PIECE < 2**31) else torch.int64
 
 
 class Grouping(NamedTuple):

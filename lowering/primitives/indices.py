@@ -47,7 +47,7 @@ def _check(
     return indices[0].new_ones((), dtype=torch.bool)
 
 
-_CHECK = define(
+CHECK = define(
     "check_indices(Tensor[] indices, SymInt[] sizes, int? compressed, bool coalesced) -> Tensor",
     _check,
     lambda indices, sizes, compressed, coalesced: indices[0].new_empty((), dtype=torch.bool),
@@ -79,7 +79,7 @@ def check_indices(
     """
     if is_traced(indices[0]):
         # The operator raises by itself; the assertion only keeps it from being removed as dead code.
-        assert_in_graph(_CHECK(indices, sizes, compressed, coalesced), "invalid sparse indices")
+        assert_in_graph(CHECK(indices, sizes, compressed, coalesced), "invalid sparse indices")
         return coalesced
     if indices[0].is_meta:
         return coalesced
@@ -186,6 +186,6 @@ chosen_ids = define(
 )
 
 
-cost_of(_CHECK, expand_offsets, compress_ids, CLAIMED_OFFSETS, true_positions, join_batches, chosen_ids)(
+cost_of(CHECK, expand_offsets, compress_ids, CLAIMED_OFFSETS, true_positions, join_batches, chosen_ids)(
     streaming
 )

@@ -57,7 +57,7 @@ def _axis(prepared: Tensor, form: str, size: int, nnz: int) -> Axis:
     return Axis(prepared, size, nnz, prepared.device, form == OFFSETS)
 
 
-def _group_ids(prepared: Tensor, form: str, size: int, nnz: int, dtype: torch.dtype, scheduled: bool) -> Any:
+def grouped(prepared: Tensor, form: str, size: int, nnz: int, dtype: torch.dtype, scheduled: bool) -> Any:
     axis = _axis(prepared, form, size, nnz)
     arrays: list[Any] = [] if form == OFFSETS else list(axis.grouping)
     return [x.to(dtype).detach() for x in (*arrays, *([axis.schedule] if scheduled else []))]
@@ -72,7 +72,7 @@ def _group_ids_fake(prepared: Tensor, form: str, size: int, nnz: int, dtype: Any
 GROUP_IDS = define(
     "group_ids(Tensor prepared, str form, SymInt size, SymInt nnz, ScalarType dtype, bool scheduled)"
     " -> Tensor[]",
-    _group_ids,
+    grouped,
     _group_ids_fake,
 )
 

@@ -37,7 +37,7 @@ def _implementation(mask: Tensor, is_added: bool, most_share: float) -> tuple[Te
         raise OperandError(f"tile_mask: a mask must have 2 to 4 dimensions, not {mask.dim()}")
     (words, counts), mask = _new_results(mask), as_4d(mask)
     tiles, share = words.numel() // max(words.size(3), 1), 1.0
-    for step in dict.fromkeys((min(_SAMPLED, tiles), 1)):
+    for step in (min(_SAMPLED, tiles), 1) if tiles > 1 else (1,):
         if not (mask.is_cpu and mask.numel() and cpu.tile_mask(mask, is_added, step, words, counts)):
             break
         entries, used, _ = counts.tolist()

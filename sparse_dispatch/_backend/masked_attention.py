@@ -272,12 +272,15 @@ def _rewrite(scores: Node, is_dry_run: bool) -> bool:
     return True
 
 
+def fuse_in_place(graph: GraphModule) -> None:
+    for node in list(graphs.all_nodes(graph)):
+        _rewrite(node, is_dry_run=False)
+    graphs.recompile(graph)
+
+
 def with_fused_attention(graph: GraphModule) -> GraphModule:
     """A copy, if anything changes: Dynamo goes on to read its own."""
     if not any(_rewrite(node, is_dry_run=True) for node in graphs.all_nodes(graph)):
         return graph
-    graph = graphs.copy_of(graph)
-    for node in list(graphs.all_nodes(graph)):
-        _rewrite(node, is_dry_run=False)
-    graphs.recompile(graph)
+    fuse_in_place(graph := graphs.copy_of(graph))
     return graph

@@ -11,19 +11,27 @@ import torch
 from torch._inductor import config, cpu_vec_isa, ir
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.exc import InductorError
+from torch._inductor.graph import SubgraphLowering
 from torch._inductor.virtualized import V
 from torch.export import ExportedProgram
 from torch.fx import Graph
 from torch.utils._pytree import tree_map_only
 
 from sparse_dispatch._backend.inductor import configured, spare_constant_folding
-from sparse_dispatch._export import instruction_sets, stored_format
+from sparse_dispatch._export import instruction_sets, on_gpu, stored_format
 from sparse_dispatch._export.native import objects
+from sparse_dispatch._export.native.expressions import dtype_code
 from sparse_dispatch._export.native.function import Function, Operand, record
 from sparse_dispatch._export.native.modules import implementation_of
 from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.build import instruction_set
+from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_cpp_on
 from sparse_dispatch.lowering.torch_internals import leaves
+
+
+class _NeedsPython(NotImplementedError):
+    pass
 
 
 def _simplified(x: Any) -> Any:
@@ -46,12 +54,14 @@ def _recorded(call: Any) -> tuple[Function, list[Any]]:
     }
     arguments = call.unflatten_args(list(operands), call.constant_args)
     arguments = tree_map_only((torch.SymInt, sympy.Expr), _simplified, arguments)
+    if not all(runs_cpp_on(x.get_device()) for x in call.inputs):
+        raise _NeedsPython(f"package: on a GPU, the operator {name} cannot run without Python")
     if (run := implementation_of(name)) is None:
-        raise NotImplementedError(f"package: {name} serves training, and a package only inference")
+        raise _NeedsPython(f"package: {name} serves training, and a package only inference")
     try:
         function = record(name, run, arguments, len(call.outputs), _Examples())
     except Exception as error:
-        raise NotImplementedError(
+        raise _NeedsPython(
             f"package: the operator {name} cannot run without Python: {error}. Only numbers of rows and "
             "entries may be dynamic."
         ) from error
@@ -66,13 +76,30 @@ def _generate(call: Any, function: Function, inputs: list[Any], wrapper: Any) ->
     call.codegen_unbacked_symbol_defs(wrapper)
 
 
+def _check_inputs(wrapper: Any) -> None:
+    parameters = "AtenTensorHandle, int64_t, int32_t, int64_t, const int64_t*, bool"
+    wrapper.header.writeline(f'extern "C" AtenTensorHandle sd_like_example({parameters});')
+    for number, name in enumerate(V.graph.graph_inputs):
+        if (x := V.graph.graph_inputs_original.get(name)) is None:
+            continue
+        layout = [cexpr(_simplified(n)) for n in (*x.get_size(), *x.get_stride(), 0)]
+        example = (
+            f"{dtype_code(x.get_dtype())}, {len(x.get_size())}, layout, {name in V.graph.mutated_inputs:d}"
+        )
+        wrapper.writeline(
+            f"{{ const int64_t layout[] = {{{', '.join(layout)}}}; "
+            f"if (auto copy = sd_like_example({name}, {number}, {example})) "
+            f"{name} = RAIIAtenTensorHandle(copy); }}"
+        )
+
+
 class _Linker(CustomGraphPass):
     """A pass over the scheduled nodes of each graph. The last to run builds for them all."""
 
     def __init__(self, folder: Path, backends_pass: Any) -> None:
         self.folder, self.backends_pass = folder, backends_pass
         self.functions: list[Function] = []
-        self.index_arrays = 0
+        self.index_arrays = 2  # it keeps as many axes, and an operator may make some of its own
         self.users_libraries = config.aot_inductor.custom_op_libs
 
     def __call__(self, nodes: Any) -> Any:
@@ -83,13 +110,15 @@ class _Linker(CustomGraphPass):
                 call.codegen = functools.partial(_generate, call, function, inputs)
                 self.functions.append(function)
                 self.index_arrays += sum(x.get_dtype() in INDICES for x in inputs)
+        if not (isinstance(V.graph, SubgraphLowering) or V.graph.is_const_graph):
+            _check_inputs(V.graph.wrapper_code)
+            V.graph.wrapper_code.header._lines.insert(0, instruction_sets.RENAMING)
         self._build()
         return nodes
 
     def _build(self) -> None:
-        V.graph.wrapper_code.header._lines.insert(0, instruction_sets.RENAMING)
         flags = [*instruction_set()[1], *cpu_vec_isa.pick_vec_isa().build_arch_flags().split()]
-        units = objects.units_of(self.functions, self.index_arrays) if self.functions else []
+        units = objects.units_of(self.functions, self.index_arrays)
         files = objects.compile_units(
             [*units, (instruction_sets.check_source(flags), objects.PLAIN_FLAGS)], self.folder
         )
@@ -117,6 +146,9 @@ def compile_package(program: ExportedProgram, path: str) -> str:
     if not isinstance(program, ExportedProgram) or not (marks := stored_format.marks_in(program.graph)):
         raise TypeError("package: needs a program from sparse_dispatch.export, which puts our kernels in it")
     stored_format.require_version(*marks[0].args)  # type: ignore[arg-type]
+    values = leaves([node.meta.get("val") for node in program.graph.nodes])
+    if not all(runs_cpp(x) for x in values if isinstance(x, torch.Tensor)):
+        program = program.run_decompositions(on_gpu.DECOMPOSITIONS)
     settings = configured(None, None).config
     settings["joint_custom_pre_pass"] = _Unmarking()
     with tempfile.TemporaryDirectory() as folder:
@@ -124,4 +156,11 @@ def compile_package(program: ExportedProgram, path: str) -> str:
         settings["aot_inductor.custom_op_libs"] = config.aot_inductor.custom_op_libs  # so that it is restored
         if getattr(config.cpp, "march", "") is None:
             settings["cpp.march"] = ""  # not native: it is to need only the instructions that it checks for
-        return torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+        try:
+            return torch._inductor.aoti_compile_and_package(
+                program, package_path=path, inductor_configs=settings
+            )
+        except InductorError as error:
+            if isinstance(error.inner_exception, _NeedsPython):
+                raise error.inner_exception from error.inner_exception.__cause__
+            raise

@@ -11,19 +11,26 @@ extern "C" decltype({_CREATE}) {_CREATE_UNCHECKED};
 
 
 def check_source(flags: Iterable[str]) -> str:
-    """For the compiler's `-m` flags. It must itself be compiled without them."""
+    """For the compiler's `-m` flags. It must itself be compiled without them.
+
+    It uses no template, of which the linker might keep a copy that has those instructions.
+    """
     features = sorted({flag[2:] for flag in flags if flag.startswith("-m") and "=" not in flag})
-    tests = "\n".join(f'  if (!__builtin_cpu_supports("{x}")) missing += " {x}";' for x in features)
+    tests = "\n".join(
+        f'  if (!__builtin_cpu_supports("{x}")) std::strcat(missing, " {x}");' for x in features
+    )
     return f"""#include <cstdint>
+#include <cstdio>
+#include <cstring>
 #include <stdexcept>
-#include <string>
 extern "C" int32_t {_CREATE_UNCHECKED}(void*, size_t, const char*, const char*);
 extern "C" __attribute__((visibility("default")))
 int32_t {_CREATE}(void* container, size_t models, const char* device, const char* folder) {{
-  std::string missing;
+  char missing[512] = "", message[1024];
 {tests}
-  if (missing.empty()) return {_CREATE_UNCHECKED}(container, models, device, folder);
-  throw std::runtime_error("this package needs instructions that this CPU lacks:" + missing +
-      ". Package the program again on this kind of machine, or with ATEN_CPU_CAPABILITY=avx2 or default");
+  if (!*missing) return {_CREATE_UNCHECKED}(container, models, device, folder);
+  std::sprintf(message, "this package needs instructions that this CPU lacks:%s. Package the program "
+      "again on this kind of machine, or with ATEN_CPU_CAPABILITY=avx2 or default", missing);
+  throw std::runtime_error(message);
 }}
 """

@@ -13,8 +13,10 @@ from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.tensor import SparseTensor, showing_layouts
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
 from sparse_dispatch._export.arrays import Arrays, arrays_of_result
+from sparse_dispatch._export.calls import Calls
 from sparse_dispatch._export.torch_internals import children_of, share_slots, unspecified
 from sparse_dispatch.lowering import torch_internals as internals
+from sparse_dispatch.lowering.kernels.select import runs_cpp
 
 _SPARSIFYING = {getattr(Tensor, name): name for name in SPARSIFYING_METHODS}
 
@@ -24,6 +26,7 @@ class _AsTheBackend(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.calls = Calls()
         self._constants: dict[int, tuple[Tensor, SparseTensor]] = {}
 
     def _traced(self, x: Tensor) -> Tensor:
@@ -39,11 +42,13 @@ class _AsTheBackend(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = internals.map_instances(Tensor, self._traced, (args, kwargs or {}))
         if func in _SPARSIFYING and not is_sparse(args[0]):
-            return sparsify(_SPARSIFYING[func], *args, **kwargs)
+            return self.calls.run(sparsify, (_SPARSIFYING[func], *args), kwargs)
         if func in LOOKUPS:
             table, sparse = table_and_flag(LOOKUPS[func], args, kwargs)
-            func = LOOKUPS[func] if sparse and not is_sparse(table) and table.is_floating_point() else func
-        return CONSTRUCTORS.get(func, func)(*args, **kwargs)
+            # A GPU's kernel reads addresses that Python lists, so Inductor's own lookups serve there.
+            is_ours = sparse and runs_cpp(table) and not is_sparse(table) and table.is_floating_point()
+            func = LOOKUPS[func] if is_ours else func
+        return self.calls.run(CONSTRUCTORS.get(func, func), args, kwargs)
 
 
 def _plain_inputs(value: Any, spec: Any, found: list[Arrays]) -> tuple[Any, Any]:
@@ -99,8 +104,10 @@ class PlainModel(nn.Module):
             leaves = zip(structure.flatten_up_to(dict(call.arguments)), is_input_sparse, strict=True)
             assembled = [next(remaining).assemble(x) if sparse else x for x, sparse in leaves]
             call.arguments = internals.unflatten(assembled, structure)
-            with _assembled(held), showing_layouts(), _AsTheBackend():
+            with _assembled(held), showing_layouts(), _AsTheBackend() as mode:
                 results = model(*call.args, **call.kwargs)
+            with showing_layouts():
+                results = mode.calls.rewritten(results)
             for arrays in inputs:
                 arrays.check_indices()
             return internals.map_instances(SparseTensor, arrays_of_result, results)

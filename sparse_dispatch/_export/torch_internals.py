@@ -1,6 +1,7 @@
 """The private torch APIs that tracing a model for export uses."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree
 
+_ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 _SLOTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
@@ -36,6 +38,26 @@ def unspecified(value: Any) -> Any:
     return torch.export.dynamic_shapes._tree_map_with_path(lambda *_: None, value)
 
 
+@contextlib.contextmanager
+def _sizes_as_inputs(graph: Graph) -> Iterator[None]:
+    """As in Dynamo's graphs, where the passes look for them."""
+    inputs, sizes = graph.find_nodes(op="placeholder"), {}
+    for x in inputs:
+        for dim, size in enumerate(getattr(x.meta.get("val"), "shape", ())):
+            if isinstance(size, torch.SymInt) and size.node.expr not in sizes:
+                with graph.inserting_after(inputs[-1]):
+                    sizes[size.node.expr] = (node := graph.placeholder("size")), x, dim
+                node.meta["val"] = size
+    yield
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    for node, x, dim in sizes.values():
+        if node.users:
+            with graph.inserting_before(body):
+                size = graph.call_function(torch.ops.aten.sym_size.int, (x, dim))
+            node.replace_all_uses_with(size, propagate_meta=True)
+        graph.erase_node(node)
+
+
 def rewritten(program: ExportedProgram, passes: Callable[[Graph], None]) -> ExportedProgram:
     """The passes get the operators that they get from Inductor."""
     composites = {operator: _get_decomp_for_cia(operator) for operator in _collect_all_valid_cia_ops()}
@@ -45,7 +67,11 @@ def rewritten(program: ExportedProgram, passes: Callable[[Graph], None]) -> Expo
     def rewrite(root: GraphModule) -> PassResult:
         for module in root.modules():
             if isinstance(module, GraphModule):
-                with fake_mode:
+                # These would keep dead code, and count as readers of what a pass fuses away.
+                for node in module.graph.find_nodes(op="call_function", target=_ASSERT_METADATA):
+                    module.graph.erase_node(node)
+                module.graph.eliminate_dead_code()
+                with fake_mode, _sizes_as_inputs(module.graph):
                     passes(module.graph)
                 stable_topological_sort(module.graph)
                 module.recompile()

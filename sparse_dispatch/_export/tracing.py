@@ -1,6 +1,5 @@
 """From a model to an exported program that our passes have rewritten."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,7 @@ def export(model: Callable[..., Any], args: Any, kwargs: Any, dynamic_shapes: An
         args, kwargs, dynamic_shapes = plain.example()
         with holding_arrays(model, plain):
             program = torch.export.export(plain, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-        # A package has no Python, in which a mask's kernel is chosen.
-        program = rewritten(program, functools.partial(run_joint_passes, skip_zeros=False))
+        program = rewritten(program, run_joint_passes)
     stored_format.mark(program.graph)
     program.graph_module.recompile()
     return program

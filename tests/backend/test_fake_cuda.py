@@ -87,7 +87,7 @@ def test_all_but_the_tokens_stays_on_the_device(fresh_compiler, monkeypatch, kin
         assert (run_on_fake_cuda(forward), run_on_fake_cuda(backward)) == ([], left_out)
 
 
-def launches_of(model):
+def launches_of(*arguments):
     """Under reduce-overhead. Brackets enclose a CUDA graph, and "triton" is a kernel of Inductor's own."""
     pytest.importorskip("triton")
     if torch.backends.cuda.is_built() or not torch.__version__.startswith("2.13"):
@@ -95,7 +95,7 @@ def launches_of(model):
     script = f"""
         import runpy, sys
         sys.path.append({str(Path(__file__).parent.parent)!r})
-        sys.argv[1:] = [{model!r}]
+        sys.argv[1:] = {list(arguments)!r}
         runpy.run_module("fake_cuda")
     """
     return run_python(script, TRITON_INTERPRET=None)
@@ -173,3 +173,13 @@ def test_a_number_on_the_cpu_does_not_stop_fusion(fresh_compiler, monkeypatch):
         assert not [x for x in values if x.shape == (EDGES, WIDTH)]
         programs = [node for node in graph.nodes if "edge_program" in str(node.target)]
         assert {x.meta["val"].device for node in programs for x in node.args[6]} == {META}
+
+
+def test_aotinductor_launches_our_kernels_in_a_package():
+    assert_expected_inline(
+        "".join(launches_of(model, "--package") for model in ("gcn", "gat")),
+        """\
+schedule aten.mm.out segment_reduce segment_reduce aten.mm.out segment_reduce segment_reduce
+aten.sort.stable schedule aten.mm.out aten.mm.out aten.mm.out edge_program edge_program
+""",
+    )

@@ -116,9 +116,21 @@ def test_errors():
         "\n".join(messages),
         """\
 export: args must be a tuple of example inputs, not Tensor
-export: a sparse example needs 2 entries or more, for their number to be dynamic, not 0
+export: a sparse example needs 2 entries for their number to be dynamic, but has 0
 export: dynamic_shapes names ['y'], not ['a', 'x']
 export: dynamic_shapes needs one entry for each of ['a', 'x']
 package: the path must end with .pt2, but is 'model.so'
 package: needs a program from sparse_dispatch.export, which puts our kernels in it""",
     )
+
+
+def test_zeros_in_dense_code_are_skipped_for_any_batch():
+    def decode(x, weight):
+        values, ids = x.topk(4)
+        return torch.zeros_like(x).scatter(1, ids, values) @ weight
+
+    weight = torch.randn(4096, 64)
+    program = sd.export(decode, (torch.randn(512, 4096), weight), dynamic_shapes=({0: Dim("batch")}, None))
+    assert "segment_reduce" in operators_of(program)
+    x = torch.randn(7, 4096)
+    close(reloaded(program)(x, weight), decode(x.double(), weight.double()))

@@ -39,9 +39,13 @@ def on_fake_cuda(model, inputs):
 parser = argparse.ArgumentParser()
 parser.add_argument("model", choices=MODELS)
 parser.add_argument("--code", action="store_true", help="print all of the code")
+parser.add_argument("--package", action="store_true", help="list the calls of a package instead")
 arguments = parser.parse_args()
 inductor.pretend_to_have_a_gpu()
-for precision in ("float32", "autocast"):
+if arguments.package:
+    kind, draw = MODELS[arguments.model]
+    print(inductor.packaged_calls(*on_fake_cuda(kind(), draw("cpu"))))
+for precision in () if arguments.package else ("float32", "autocast"):
     torch.manual_seed(0)
     kind, draw = MODELS[arguments.model]
     model, inputs = on_fake_cuda(kind(), draw("cpu"))

@@ -8,8 +8,12 @@ from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_map
 
 import sparse_dispatch as sd
 from ptx import driver
@@ -83,6 +87,37 @@ def generated_code(model, inputs, **options):
     ):
         sd.compile(model, fullgraph=True, **options)(*inputs)
     return codes
+
+
+def packaged_calls(model, inputs):
+    """What AOTInductor schedules. Its next step would run the kernels, to tune them."""
+    calls = []
+
+    def call(parameters, inputs):
+        """Fake parameters could not be written into a package, and a native tensor cannot be fake."""
+        inputs = [
+            torch.sparse_csr_tensor(*x, (inputs[1].size(0),) * 2) if type(x) is tuple else x for x in inputs
+        ]
+        return torch.func.functional_call(model, parameters, tuple(inputs))
+
+    inputs = [(*x._pattern.indices, x._stored) if isinstance(x, sd.SparseTensor) else x for x in inputs]
+    example = {name: x.detach() for name, x in model.named_parameters()}, inputs
+    shapes = tree_map(lambda x: {x.shape.index(max(x.shape)): torch.export.Dim.AUTO}, inputs)
+
+    def list_and_stop(_):
+        for node in V.graph.operations:
+            if isinstance(node, ir.UserDefinedTritonKernel):
+                calls.append(kernel_side_table.get_kernel(node.kernel_idx).__name__)
+            elif isinstance(node, ir.ExternKernel) and node.op_overload:
+                calls.append(str(node.op_overload))
+        raise _Generated
+
+    with (
+        mock.patch("sparse_dispatch._export.inductor._Linker._build", list_and_stop),
+        contextlib.suppress(_Generated),
+    ):
+        sd.package(sd.export(call, example, dynamic_shapes=(None, shapes)), "never_written.pt2")
+    return " ".join(calls)
 
 
 _CALL = re.compile(

@@ -48,7 +48,7 @@ def group_entries(
     shared = bits[0] if compressed_as else sum(bits) - sorted_bits  # no two buckets may count one row
     bucket_bits = min(max(entry_bits - _BITS_IN_A_BUCKET, 0), _MOST_BUCKET_BITS, shared)
     low_bits = sum(bits) - bucket_bits
-    if sum(bits) > 63 or low_bits + entry_bits > 64 or not 0 < count < 2**31:
+    if sum(bits) > 63 or low_bits + entry_bits > 64 or count >= 2**31:
         return None
     if any(t.shape != (count,) or t.dtype not in INDICES for t in coordinates):
         return None
@@ -78,9 +78,9 @@ def group_entries(
         fields += map(address_of, (*work, values, *outputs, places))
         return kernel(*fields, count, bucket_bits, low_bits, sorted_bits, entry_bits, stage, threads)
 
-    if not launch(0, [None] * len(sizes), [None] * 3):
+    if count and not launch(0, [None] * len(sizes), [None] * 3):
         return None
-    groups = int(pieces[-1, -1])
+    groups = int(pieces[-1, -1]) if count else 0
     if compressed_as:
         indices = [
             ids.new_zeros(sizes[0] + 1, dtype=compressed_as),
@@ -92,6 +92,8 @@ def group_entries(
         result = Grouped(indices, None, empty(count), empty(groups + 1))
     else:
         result = Grouped(indices, values.new_empty(groups), None, None)
+    if not count:
+        return result._replace(offsets=None if result.offsets is None else result.offsets.zero_())
     launch(1, indices if compressed_as else indices[0].unbind(), result[1:])
     if compressed_as:
         indices[0].cumsum_(0)

@@ -18,6 +18,7 @@ from sparse_dispatch.lowering.kernels import axis
 from sparse_dispatch.lowering.kernels.axis import RECORD, Axis, schedule_dtype
 from sparse_dispatch.lowering.kernels.triton.launch import cdiv, launch
 from sparse_dispatch.lowering.kernels.triton.search import last_not_above, positions
+from sparse_dispatch.lowering.torch_internals import surely
 
 _NEIGHBOURS, _COMPARED_AT_ONCE = 256, 16
 _MOST_LANES = 8  # the rows of most graphs are short
@@ -110,7 +111,7 @@ def schedule(row: Axis) -> Tensor:
     launch(
         schedule_kernel,
         row.device,
-        cdiv(max(row.size, pieces), _NEIGHBOURS) if row.size else 0,
+        0 if surely(row.size == 0) else cdiv(torch.sym_max(row.size, pieces), _NEIGHBOURS),
         *(offsets, row.size, pieces, table),
         PIECE=axis.PIECE,
         NEIGHBOURS=_NEIGHBOURS,

@@ -7,6 +7,7 @@ Inductor's. If it does anything else, or if what it launches depends on a size t
 import contextlib
 import functools
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,12 +25,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sparse_dispatch._patches.manifest import LAUNCHES
 from sparse_dispatch._patches.patching import Edit, patch
 from sparse_dispatch.lowering.errors import OperandError, PatternError
+from sparse_dispatch.lowering.primitives import prepare
 from sparse_dispatch.lowering.primitives.library import ON_PATTERNS
 from sparse_dispatch.lowering.torch_internals import is_traced, storage_of
 
 aten = torch.ops.aten
 _log = logging.getLogger(__name__)
 _ALLOCATIONS = (aten.new_empty.default, aten.new_empty_strided.default)
+_OPERATORS = ChainMap[Any, Any](ON_PATTERNS, {prepare.GROUP_IDS: prepare.grouped})
 _COPIES = (aten.clone.default, aten._to_copy.default)
 
 
@@ -163,11 +166,15 @@ def _launched_by_inductor(run: Callable[..., Any], args: Any, kwargs: Any) -> An
 def _lower(operator: Any, *args: Any, **kwargs: Any) -> Any:
     device = next(x for x in tree_leaves(args) if isinstance(x, ir.IRNode)).get_device()
     has_no_indices = isinstance(args[1], list | tuple) and not args[1]
-    if (kwargs.get("prepared") or has_no_indices) and ir.is_triton(device):
+    # A package has no Python that could keep a schedule.
+    is_stateless = (
+        V.graph.aot_mode if operator is prepare.GROUP_IDS else kwargs.get("prepared") or has_no_indices
+    )
+    if is_stateless and ir.is_triton(device):
         # The operator raises the last two when it is called.
         reasons = _NotOnlyLaunches, symbolic_shapes.GuardOnDataDependentSymNode, OperandError, PatternError
         try:
-            return _launched_by_inductor(ON_PATTERNS[operator], args, kwargs)
+            return _launched_by_inductor(_OPERATORS[operator], args, kwargs)
         except reasons:
             _log.debug("%s stays a call", operator, exc_info=True)
     return lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
@@ -175,7 +182,7 @@ def _lower(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _lowerings() -> Iterator[Edit]:
     ours: dict[Any, Any] = {}
-    for operator in ON_PATTERNS:
+    for operator in _OPERATORS:
         register = lowering.register_lowering(operator, type_promotion_kind=None, lowering_dict=ours)
         register(functools.partial(_lower, operator))
     return ((lowering.lowerings, *item) for item in ours.items())

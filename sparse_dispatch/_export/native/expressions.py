@@ -23,6 +23,8 @@ _INFIX = {
 _CALLS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), "floor_div"),
     **dict.fromkeys(("Mod", "PythonMod"), "floor_mod"),
+    "ToFloat": "double",
+    "TruncToInt": "int64_t",
     "Max": "std::max<int64_t>",
     "Min": "std::min<int64_t>",
 }
@@ -42,12 +44,20 @@ def expression(x: Any) -> str:
         return str(x)
     if x.is_Integer:
         return "INT64_MIN" if x == -(2**63) else f"{x}L"
+    if x.is_Float:
+        return real(float(x))
     if kind == "Piecewise":
         cases = "".join(f"{expression(test)} ? {expression(value)} : " for value, test in x.args)
         return f"({cases}0L)"
+    if x.is_Relational and any(n.is_Integer and abs(n) > 2**62 for n in x.args):  # it asks about an overflow
+        return f"({_as_double(x.lhs)} {x.rel_op} {_as_double(x.rhs)})"
     parts = list(map(expression, x.args))
     if kind in _INFIX or x.is_Relational:
         return f"({f' {_INFIX.get(kind) or x.rel_op} '.join(parts)})"
+    if kind in _CALLS and len(parts) == 1:
+        return f"{_CALLS[kind]}({parts[0]})"
+    if kind in ("IntTrueDiv", "FloatTrueDiv"):
+        return f"(double({parts[0]}) / {parts[1]})"
     if kind in _CALLS:
         return functools.reduce(lambda a, b: f"{_CALLS[kind]}({a}, {b})", parts)
     if kind in ("Pow", "PowByNatural") and x.args[0] == 2:
@@ -57,6 +67,10 @@ def expression(x: Any) -> str:
     if kind == "Not":
         return f"!{parts[0]}"
     raise Unrecordable(f"it computes {x} from sizes")
+
+
+def _as_double(x: Any) -> str:
+    return f"{x}.0" if x.is_Integer else SYMBOL.sub(r"double(\g<0>)", expression(x))
 
 
 def numbers(values: Iterable[Any]) -> str:

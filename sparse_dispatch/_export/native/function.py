@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sparse_dispatch._export.native import modes
-from sparse_dispatch._export.native.expressions import Unrecordable, expression, failure, numbers, string
-from sparse_dispatch._export.native.path import Branch, Path, current, layout
+from sparse_dispatch._export.native.expressions import Unrecordable, expression, failure, numbers
+from sparse_dispatch._export.native.path import Branch, Path, current
 from sparse_dispatch._export.native.substitutes import KernelRefused
 from sparse_dispatch.lowering.errors import OperandError, PatternError
 from sparse_dispatch.lowering.torch_internals import flatten, leaves, unflatten
@@ -44,10 +44,8 @@ def symbols_in(arguments: Any) -> list[sympy.Symbol]:
 
 
 class _Explorer:
-    def __init__(
-        self, name: str, run: Callable[..., Any], arguments: Any, examples: Mapping[Any, Any]
-    ) -> None:
-        self.name, self.run, self.arguments, self.examples = name, run, arguments, examples
+    def __init__(self, run: Callable[..., Any], arguments: Any, examples: Mapping[Any, Any]) -> None:
+        self.run, self.arguments, self.examples = run, arguments, examples
         self.symbols = symbols_in(arguments)
         self.kernels: dict[str, str] = {}
         self._paths = itertools.count()
@@ -59,7 +57,7 @@ class _Explorer:
         def fake(x: Any) -> Any:
             if isinstance(x, Operand):
                 tensor = torch.empty_strided([*map(fake, x.sizes)], [*map(fake, x.strides)], dtype=x.dtype)
-                return path.bind(tensor, f"input({string(self.name)}, in{next(handles)}, {layout(tensor)})")
+                return path.bind(tensor, f"borrowed(in{next(handles)})")
             if isinstance(x, sympy.Expr):
                 return int(x) if x.is_number else path.symbols.create_symintnode(x.xreplace(given), hint=None)
             return x
@@ -107,7 +105,7 @@ def record(
     name: str, run: Callable[..., Any], arguments: Any, results: int, examples: Mapping[Any, Any]
 ) -> Function:
     """`arguments` are (args, kwargs), with Operands and SymPy expressions. `examples` has their symbols."""
-    explorer = _Explorer(name, run, arguments, examples)
+    explorer = _Explorer(run, arguments, examples)
     body = "\n".join(explorer.lines_after([]))
     operands = sum(isinstance(x, Operand) for x in leaves(arguments))
     parameters = [f"AtenTensorHandle in{n}" for n in range(operands)]

@@ -33,7 +33,8 @@ def units_of(functions: Iterable[Function], most_axes: int) -> list[Unit]:
     lines += [f"{function.declaration} {{\n{function.body}\n}}" for function in distinct]
     source = "\n".join(lines)
     units = [_runtime("aten")] if "call_aten(" in source else []
-    units += [(source, PLAIN_FLAGS), _runtime("axis", *flags_for("")), _runtime("tensors")]
+    units += [(source, PLAIN_FLAGS), _runtime("tensors")]
+    units += [_runtime("axis", *flags_for(""))] * bool(distinct)
     return units + [(kernel, flags_for(kernel)) for kernel in kernels.values()]
 
 

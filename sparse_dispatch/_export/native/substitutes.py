@@ -100,11 +100,9 @@ def _as_for_the_example(choose: Function) -> Function:
 
 
 def _never_declining(group_entries: Function) -> Function:
-    """The general way of grouping has hundreds of paths, unless there is nothing to group."""
+    """The general way of grouping has hundreds of paths."""
 
     def call(coordinates: Any, sizes: Any, *rest: Any) -> Any:
-        if coordinates[0].numel() == 0:
-            return None
         if (groups := group_entries(coordinates, sizes, *rest)) is None:
             raise KernelRefused(
                 f"coalesce: an index is outside the shape {sizes}, or that is too large to sort"
@@ -121,6 +119,16 @@ def _returning(value: Any) -> Function:
 def _uncached(function: Any = None, **options: Any) -> Any:
     """What one path has cached means nothing in another."""
     return function if callable(function) else _uncached
+
+
+class _Forgetful(dict[Any, Any]):
+    """For a table that outlives a call, and whose keys may hold symbols."""
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return default
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
 
 
 class Reference:
@@ -152,6 +160,7 @@ ATTRIBUTES: dict[str, dict[str, Any]] = {
 
 # For each module of `lowering`, what takes the place of some of its names.
 REPLACED: dict[str, dict[str, Any]] = {
+    "cost.zeros": {"percent": _returning("")},  # for `explain`
     "dtypes": {"index_dtype": _index_dtype},
     "torch_internals": {
         "has_plain_storage": _returning(True),
@@ -164,9 +173,10 @@ REPLACED: dict[str, dict[str, Any]] = {
         "checked_offsets": axis.checked_offsets,
         "ids_or_error": axis.ids_or_error,
     },
-    "kernels.memory": {"note_gather": _returning(None)},
+    "kernels.memory": {"note_gather": _returning(None), "_has_huge_pages": _returning(False)},
     "kernels.ownership": {
         "axis_of": axis.RecordedAxis,
+        "notes_on": _returning(_Forgetful()),
         "owned_with": lambda axis, equal=None: axis.stored if equal is None else equal,
         "unobserved": lambda compute, device: compute(),
     },
@@ -175,6 +185,7 @@ REPLACED: dict[str, dict[str, Any]] = {
     "kernels.cpu.sparse_product": {"query": _returning(None)},  # likewise
     "kernels.reference.chunks": {"chunks": _returning([slice(None)])},
     "primitives.edge_program": {"_prepare": _returning(None)},
+    "primitives.look_up": {"_prepared": _Forgetful()},
     "primitives.library": {"define": _define, "quickest": lambda operator, *_: operator},
 }
 

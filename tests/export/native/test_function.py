@@ -187,15 +187,6 @@ def test_bad_indices(products):
     assert "node index 4294967296 (entry 199)" in message_of(RuntimeError, products[1], row, col, weights, x)
 
 
-def test_inputs_unlike_the_example(products):
-    row, col, weights, x = entries(20, 200)
-    assert "another dtype" in message_of(RuntimeError, products[0], row.int(), col, weights, x)
-    assert "shape (200), not (199)" in message_of(RuntimeError, products[0], row, col, weights[1:], x)
-    assert "(8, 1), not (1, 20)" in message_of(
-        RuntimeError, products[0], row, col, weights, x.T.contiguous().T
-    )
-
-
 def test_a_dynamic_width_is_refused():
     with pytest.raises(Unrecordable, match="such as a width"):
         recorded("edge_program", program(*entries(13, 50)), {8: N})
