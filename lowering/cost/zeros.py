@@ -17,6 +17,9 @@ LEAST_MASKED_FLOPS = 250_000_000
 _LOOKUPS_OF_AN_ENTRY = 4  # to list it, to sort it and to fetch its weight
 _DENSE_SPEEDS = {8: 0.5, 4: 1.0, 2: 3.0}  # by itemsize; many CPUs have instructions for half precision
 _ATTENTION_EFFICIENCY = 0.7  # of our kernel, against ATen's
+# A GPU's dense product uses tensor cores for half precision and for TF32. Our kernels compute in float32.
+_TENSOR_CORES = {8: 1, 4: 4, 2: 12}
+_GPU_EFFICIENCY = 0.5  # of our kernels, against cuBLAS in float32; it was not measured
 
 
 def percent(share: float) -> str:
@@ -30,6 +33,12 @@ def is_few(entries: int, rows: int) -> bool:
 
 def batched(batch: int, rows: int, inner: int, columns: int, itemsize: int) -> Cost:
     return Cost(*(batch * n for n in dense_product(rows, inner, columns, itemsize)))
+
+
+def on_a_gpu(dense: Cost, itemsize: int, allows_tf32: bool) -> Cost:
+    """A dense product's work, as the operations that our kernels do in the same time."""
+    speed = 1 if itemsize == 4 and not allows_tf32 else _TENSOR_CORES[itemsize]
+    return dense._replace(flops=dense.flops * _GPU_EFFICIENCY / speed)
 
 
 def on_rows(entries: int, sources: int, targets: int, width: int, itemsize: int) -> list[Cost]:

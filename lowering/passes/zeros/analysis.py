@@ -91,6 +91,8 @@ class Analysis:
         *batch, rows, inner = map(self.build.hint, shape_of(node.args[-2]))
         x = value_of(node)
         dense = costs.batched(math.prod(batch), rows, inner, self.build.hint(shape_of(node)[-1]), x.itemsize)
+        if x.is_cuda:
+            dense = costs.on_a_gpu(dense, x.itemsize, torch.backends.cuda.matmul.fp32_precision == "tf32")
         sparse = [kernel for product in products for kernel in product.kernels()]
         return costs.skipping(nominal(x.device.type), dense, sparse, spares_more, remark)
 

@@ -246,5 +246,5 @@ def skip_masked_work(graph: Graph) -> None:
             if build.has_known_sizes(node):
                 with build.before(node):
                     (build.mask_attention if attends else build.mask_product)(node)
-    if graph.find_nodes(op="call_function", target=tile_mask.OPERATOR):
-        graph.eliminate_dead_code()
+    if build and graph.find_nodes(op="call_function", target=tile_mask.OPERATOR):
+        build.tidy()  # the mask of a result may be computed after it

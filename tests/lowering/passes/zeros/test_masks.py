@@ -32,6 +32,7 @@ PRODUCTS = {
     "on the left": lambda x, w, mask: torch.where(mask, w, 0) @ x.T,
     "result": lambda x, w, mask: (x[:, :70].T @ x).masked_fill(mask.logical_not(), -3),
     "transposed result": lambda x, w, mask: (x.T @ x[:, :70]).T * mask,
+    "later mask": lambda x, w, mask: (x[:, :70].T @ x) * (w > 1.7),
     "threshold": lambda x, w, mask: ((y := w.view(2, 35, 90)) * (y > 1.7)) @ x.T,
 }
 
