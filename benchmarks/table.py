@@ -41,7 +41,7 @@ def row_of(line: Line, bandwidth: float | None = None) -> str:
     peer, ratio = fastest_peer(line.times), speed_up(line)
     cells = [line.name, peer, _time(line.times[peer]), _time(line.times[OURS])]
     cells.append(f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x, a loss**")
-    target = f"{line.target:.2g}x" if line.target else ""
+    target = f"{line.target:.3g}x" if line.target else ""
     cells.append(f"**{target}, missed**" if line.target and ratio < line.target else target)
     cells += [digits(round(line.peaks[name] / 1e6, 2)) if line.peaks else "" for name in (peer, OURS)]
     rate = line.moved and bandwidth and line.moved / statistics.median(line.times[OURS]) / bandwidth

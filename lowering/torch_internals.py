@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
@@ -47,7 +47,6 @@ FLASH_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_fo
 CALLS_ATEN = "should_fallback"  # in a node's meta, it keeps Inductor from generating code for the node
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 check: Callable[..., None] = torch._check
-in_inference_mode: Callable[[bool], AbstractContextManager[Any]] = torch._C._InferenceMode
 add_to_each: Callable[..., None] = torch._foreach_add_
 multiply_each: Callable[[list[Tensor], Any], None] = torch._foreach_mul_
 empty_on_cpu: Callable[[Any, Any, torch.dtype], Tensor] = _guards._empty_strided_cpu
@@ -123,6 +122,14 @@ def make_wrapper(
     strides = strides or [0] * len(shape)
     wrapper: T = Tensor._make_wrapper_subclass(cls, shape, strides, None, None, dtype, torch.strided, device)
     return wrapper
+
+
+def make_matrix_wrappers(
+    cls: type[T], shapes: Iterable[Any], dtype: torch.dtype, device: torch.device
+) -> list[T]:
+    """With the strides of contiguous matrices."""
+    make, strided = Tensor._make_wrapper_subclass, torch.strided
+    return [make(cls, shape, (shape[1], 1), None, None, dtype, strided, device) for shape in shapes]
 
 
 def count_as_written(tensor: Tensor) -> None:
@@ -241,15 +248,17 @@ def pass_fills_every_leaf() -> bool:
     return is_whole and not (torch.is_grad_enabled() or operators_are_watched())
 
 
-def takes_gradient_as_it_is(p: Tensor) -> bool:
-    """Whether autograd would just store a first gradient in `.grad`, with no hook or cast."""
-    return (
-        type(p) is torch.nn.Parameter
-        and p.grad is None
-        and p.requires_grad
-        and p.grad_dtype is p.dtype
-        and not (p._backward_hooks or p._post_accumulate_grad_hooks)
-    )
+def store_first_gradients(leaves: Sequence[Tensor], gradients: dict[int, T]) -> dict[int, T]:
+    """Sets `.grad` where autograd would do just that, with no sum, hook or cast. Returns the others."""
+    others, parameter = {}, torch.nn.Parameter
+    for position, gradient in gradients.items():
+        p = leaves[position]
+        is_first = type(p) is parameter and p.grad is None and p.requires_grad and p.grad_dtype is p.dtype
+        if is_first and not (p._backward_hooks or p._post_accumulate_grad_hooks):
+            p.grad = gradient
+        else:
+            others[position] = gradient
+    return others
 
 
 def operators_are_watched() -> bool:

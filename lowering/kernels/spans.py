@@ -1,7 +1,7 @@
 """Terms by address, for launchers that take many tables: a view for each would cost more than its update."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -61,6 +61,22 @@ class Span(NamedTuple):
         return bool(self.sources) or self.x_rows != self.nnz  # an empty list has no address
 
 
+class SpanColumns(Sequence[Sequence[Span]]):
+    """One span for each of many tables, in one `whole`. It holds a list for each of their other fields."""
+
+    def __init__(self, columns: Sequence[Sequence[int]], whole: Terms) -> None:
+        self.columns, self.whole = columns, whole
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, number: Any) -> Any:
+        return [tuple.__new__(Span, (*[column[number] for column in self.columns], self.whole))]
+
+    def only(self, numbers: Sequence[int]) -> "SpanColumns":
+        return SpanColumns([list(map(column.__getitem__, numbers)) for column in self.columns], self.whole)
+
+
 class SpanUpdates(NamedTuple):
     """Updates of rows, in contiguous tables of one device that are alike in all but their sizes."""
 
@@ -84,7 +100,7 @@ class SpanUpdates(NamedTuple):
     def only(self, numbers: Sequence[int]) -> "SpanUpdates":
         (spans, tables, scalars, skip, seeds), stride = self, self.stride
         return SpanUpdates(
-            [spans[i] for i in numbers],
+            spans.only(numbers) if isinstance(spans, SpanColumns) else [spans[i] for i in numbers],
             [table for i in numbers for table in tables[i * stride : (i + 1) * stride]],
             [scalars[i] for i in numbers],
             skip,

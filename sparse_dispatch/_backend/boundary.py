@@ -129,7 +129,7 @@ def _adapt(
         with with_torch_function():
             return call(*inputs)
 
-    return call_with_rules
+    return call_with_rules if sparse_inputs or fallbacks or any(outputs) else compiled
 
 
 def _storages_held_by_the_user(tensors: Sequence[Any], operands: Sequence[SparseTensor]) -> set[int]:

@@ -12,7 +12,7 @@ gradient (adding, scaling, clamping, its norm) leaves it pending there, with its
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +23,14 @@ from sparse_dispatch._core.tensor import Contents, SparseTensor
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype
 from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
 from sparse_dispatch.lowering.kernels.select import runs_triton
-from sparse_dispatch.lowering.kernels.spans import PaddedTerms, Span
+from sparse_dispatch.lowering.kernels.spans import PaddedTerms, Span, SpanColumns
 from sparse_dispatch.lowering.primitives.sum_terms import padded_sums, sum_terms
-from sparse_dispatch.lowering.torch_internals import count_as_written, make_wrapper, without_torch_function
+from sparse_dispatch.lowering.torch_internals import (
+    count_as_written,
+    make_matrix_wrappers,
+    make_wrapper,
+    without_torch_function,
+)
 
 
 class SummedTerms(PaddedTerms):
@@ -70,6 +75,13 @@ class Pending:
         self.rows, self.dtype, self.width, self.device = rows, dtype, parts[0].x.size(1), parts[0].x.device
         self._parts: tuple[Terms, ...] | None = parts
         self._spans: Sequence[Span] | None = None
+
+    @staticmethod
+    def of_spans(table: Tensor, spans: Sequence[Span]) -> "Pending":
+        self = Pending.__new__(Pending)
+        (self.rows, self.width), self.dtype, self.device = table.shape, table.dtype, table.device
+        self._parts, self._spans = None, spans
+        return self
 
     @property
     def parts(self) -> tuple[Terms, ...]:
@@ -159,16 +171,39 @@ def tensor_of(pending: Pending) -> SparseTensor:
     return _holding(Contents.deferred(pending), pending)
 
 
-def tensor_of_spans(table: Tensor, spans: Sequence[Span]) -> SparseTensor:
-    """`tensor_of`, in the fewest calls: a step makes one for each table."""
-    pending, contents = object.__new__(Pending), object.__new__(Contents)
-    shape, dtype, device = table.shape, table.dtype, table.device
-    (pending.rows, pending.width), pending.dtype, pending.device = shape, dtype, device
-    pending._parts, pending._spans = None, spans
-    contents.pending, contents.is_table_gradient = pending, True
-    a = make_wrapper(SparseTensor, shape, dtype, device, (shape[1], 1))
-    a._contents = contents
-    return a
+class UnreadGradients(NamedTuple):
+    """Those of many tables, from one backward pass. Their Contents would cost more than their update.
+
+    So each tensor has only `_unread`: this, and its number here. It gets Contents if anything asks for them.
+    """
+
+    spans: SpanColumns
+    backward_pass: int
+
+    def tensors(self, tables: Sequence[Tensor]) -> list[SparseTensor]:
+        dtype, device = tables[0].dtype, tables[0].device
+        gradients = make_matrix_wrappers(SparseTensor, [table.shape for table in tables], dtype, device)
+        for number, gradient in enumerate(gradients):
+            gradient._unread = self, number
+        return gradients
+
+    def contents(self, a: SparseTensor, number: int) -> Contents:
+        with without_torch_function():
+            contents = Contents.deferred(Pending.of_spans(a, self.spans[number]))
+        contents.stored_in = self.backward_pass
+        return contents
+
+
+def unread_spans(gradients: Sequence[Tensor]) -> SpanColumns | None:
+    """If they all belong to one UnreadGradients."""
+    unread = [None if "_contents" in x else x.get("_unread") for x in map(vars, gradients)]
+    if None in unread:
+        return None
+    sources, numbers = zip(*unread, strict=True)
+    if len(set(map(id, sources))) > 1:
+        return None
+    spans: SpanColumns = sources[0].spans
+    return spans if numbers == tuple(range(len(spans))) else spans.only(numbers)
 
 
 def detached_if_pending(a: SparseTensor) -> SparseTensor | None:

@@ -101,6 +101,7 @@ class SparseTensor(Tensor):
 
     _contents: Contents
     _by_rule: Callable[..., Any]
+    _unread: Any = None  # in place of the contents; see UnreadGradients
     _link: Any = None  # see Note [Views]
     # The stored values, and the same with their history; see Note [Gradients of values].
     _traced_values: tuple[Tensor, Tensor] | None = None
@@ -162,7 +163,12 @@ class SparseTensor(Tensor):
         """What `wrap` and `unwrap` are traced as. The backend reads `native` from the graph."""
         return self
 
-    def __getattr__(self, name: str) -> Tensor:
+    def __getattr__(self, name: str) -> Any:
+        if name == "_contents" and self._unread:
+            source, number = self._unread
+            contents = vars(self).setdefault(name, source.contents(self, number))
+            self._unread = None  # or it would keep the terms of all tables
+            return contents
         # Flattening wants a name for each inner tensor.
         if name.startswith("_index_") and name[7:].isdigit():
             return self._pattern.index_parts[int(name[7:])]

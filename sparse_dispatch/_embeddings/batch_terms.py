@@ -12,14 +12,19 @@ from sparse_dispatch._embeddings.gradients import may_skip, own_terms, terms_of
 from sparse_dispatch.lowering.ir.updates import SKIPPED, Terms
 from sparse_dispatch.lowering.kernels.features import Place, Results, parse
 from sparse_dispatch.lowering.kernels.select import runs_triton
-from sparse_dispatch.lowering.kernels.spans import PaddedTerms, Span
+from sparse_dispatch.lowering.kernels.spans import PaddedTerms, SpanColumns
 from sparse_dispatch.lowering.primitives.look_up import results_of
-
-# Some terms of the table in each of these slots.
-Deposit = list[tuple[int, Span | Terms]]
 
 _ROW_MAJOR = torch.contiguous_format
 _SIZES, _NNZ = len(Place._fields), Place._fields.index("nnz")
+
+
+class Deposit(NamedTuple):
+    """Terms for the tables in some slots of a token."""
+
+    slots: Sequence[int]  # of the spans
+    spans: SpanColumns | None
+    others: list[tuple[int, Terms]]  # each with its slot
 
 
 class _Layout(NamedTuple):
@@ -29,7 +34,7 @@ class _Layout(NamedTuple):
     special: list[int]  # the features whose terms must be computed
     plain: list[int]  # those whose terms are in the copies as they are
     slots: list[int]  # of the plain ones, as are the next
-    matrices: list[tuple[int, int, int, int]]  # the start, stride, rows and width in the copied gradients
+    matrices: list[Any]  # their starts, strides, rows and widths in the copied gradients
     outputs: list[int]  # whose gradients are copied
     skips: bool
 
@@ -51,10 +56,12 @@ def _layout(
         stride = shapes[output][1]
         matrices.append((starts[output] + row * stride + column, stride, bags, width))
     skips = any(may_skip(features[number], places[number].bags) for number in plain)
-    return _Layout(places, special, plain, [slots[number] for number in plain], matrices, outputs, skips)
+    return _Layout(
+        places, special, plain, [slots[n] for n in plain], list(zip(*matrices, strict=True)), outputs, skips
+    )
 
 
-def _copied(layout: _Layout, firsts: list[int], kept: Results) -> list[Span]:
+def _copied(layout: _Layout, firsts: list[int], kept: Results) -> SpanColumns:
     entries, scales, grads, kind = kept.entries, kept.scales, [kept.outputs[n] for n in layout.outputs], Terms
     assert entries is not None
     x = (
@@ -69,15 +76,13 @@ def _copied(layout: _Layout, firsts: list[int], kept: Results) -> list[Span]:
     else:
         entries, scales = entries.clone(memory_format=_ROW_MAJOR), None if scales is None else scales.clone()
         kind = PaddedTerms if layout.skips else Terms
-    whole, spans = kind(*entries.unbind(), scales, x), []  # type: ignore[call-arg]
-    at_ids, at_sources, at_scales, at_x = [0 if t is None else t.data_ptr() for t in whole]
-    scale_size, x_size, new = 0 if scales is None else scales.itemsize, x.itemsize, tuple.__new__
-    for number, (start, stride, bags, width) in zip(layout.plain, layout.matrices, strict=True):
-        first = firsts[number]
-        lists = at_ids + 8 * first, at_sources + 8 * first, at_scales + scale_size * first
-        nnz = firsts[number + 1] - first
-        spans.append(new(Span, (*lists, at_x + x_size * start, stride, bags, nnz, width, whole)))
-    return spans
+    whole, (starts, *shapes) = kind(*entries.unbind(), scales, x), layout.matrices  # type: ignore[call-arg]
+    begins, columns = list(map(firsts.__getitem__, layout.plain)), list[Any]()
+    for t, skipped in zip(whole, (begins, begins, begins, starts), strict=True):
+        address, size = (0, 0) if t is None else (t.data_ptr(), t.itemsize)
+        columns.append([address + size * count for count in skipped])
+    counts = [firsts[number + 1] - firsts[number] for number in layout.plain]
+    return SpanColumns([*columns, *shapes[:2], counts, shapes[2]], whole)
 
 
 def own_terms_of_batch(
@@ -88,12 +93,10 @@ def own_terms_of_batch(
     fixed[_NNZ::_SIZES] = [0] * len(counts)
     shapes = tuple([g if g is None else g.shape for g in grads])
     layout = _layout(text, tuple(slots), tuple(fixed), shapes, saved[0].is_meta)
-    firsts, deposit = list(accumulate(counts, initial=0)), Deposit()
+    firsts, others = list(accumulate(counts, initial=0)), []
     for number in layout.special:
         feature, place = parse(text).features[number], layout.places[number]._replace(nnz=counts[number])
         terms = terms_of(feature, number, place, firsts[number], kept, place.within(grads), None)
         ids, sources, weights = (t if t is None else t.clone() for t in terms[:3])
-        deposit.append((slots[number], own_terms(type(terms)(ids, sources, weights, terms.x))))
-    if layout.plain:
-        deposit += zip(layout.slots, _copied(layout, firsts, kept), strict=True)
-    return deposit
+        others.append((slots[number], own_terms(type(terms)(ids, sources, weights, terms.x))))
+    return Deposit(layout.slots, _copied(layout, firsts, kept) if layout.plain else None, others)

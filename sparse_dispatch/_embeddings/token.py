@@ -16,13 +16,14 @@ more than that. The gradient remembers the pass, so that what else that pass bri
 import functools
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparse_dispatch._core.table_gradient import Pending, tensor_of, tensor_of_spans
+from sparse_dispatch._core.table_gradient import Pending, UnreadGradients, tensor_of
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.batch_terms import Deposit, own_terms_of_batch
 from sparse_dispatch.lowering.cost.formula import Cost, cost_of, size_of
@@ -33,7 +34,7 @@ from sparse_dispatch.lowering.torch_internals import (
     current_backward_pass,
     functorch_is_active,
     pass_fills_every_leaf,
-    takes_gradient_as_it_is,
+    store_first_gradients,
 )
 
 _HOST = torch.device("cpu")
@@ -73,13 +74,28 @@ def new_token(number: int = 0) -> Tensor:
     return torch.scalar_tensor(number, dtype=torch.float64, device=_HOST)
 
 
-def _gradient(table: Tensor, parts: list[Any]) -> SparseTensor | None:
-    if not parts:
-        return None
-    if type(parts[0]) is Span and (len(parts) == 1 or all(type(part) is Span for part in parts)):
-        return tensor_of_spans(table, parts)
-    terms = tuple(part.terms() if type(part) is Span else part for part in parts)
-    return tensor_of(Pending(table.size(0), table.dtype, terms))
+def _gradient(table: Tensor, parts: list[Any], this_pass: int) -> SparseTensor:
+    if all(type(part) is Span for part in parts):
+        gradient = tensor_of(Pending.of_spans(table, parts))
+    else:
+        terms = tuple(part.terms() if type(part) is Span else part for part in parts)
+        gradient = tensor_of(Pending(table.size(0), table.dtype, terms))
+    gradient._contents.stored_in = this_pass
+    return gradient
+
+
+def _gradients(tables: Sequence[Tensor], deposits: list[Deposit], this_pass: int) -> dict[int, SparseTensor]:
+    """By their slots."""
+    if len(deposits) == 1:
+        ((slots, spans, others),) = deposits
+        if spans and not others and len(set(slots)) == len(slots):
+            gradients = UnreadGradients(spans, this_pass).tensors(list(map(tables.__getitem__, slots)))
+            return dict(zip(slots, gradients, strict=True))
+    parts: dict[int, list[Any]] = defaultdict(list)
+    for slots, spans, others in deposits:
+        for slot, part in (*others, *zip(slots, itertools.chain.from_iterable(spans or ()), strict=True)):
+            parts[slot].append(part)
+    return {slot: _gradient(tables[slot], own, this_pass) for slot, own in parts.items()}
 
 
 class _Token(Function):
@@ -99,15 +115,10 @@ class _Token(Function):
             raise RuntimeError(
                 f"embedding: {len(deposits)} gradients left the compiled graph, instead of {count}"
             )
-        parts: list[list[Any]] = [[] for _ in tables]
-        for slot, part in itertools.chain.from_iterable(deposits):
-            parts[slot].append(part)
-        gradients = list(map(_gradient, tables, parts))
+        gradients = _gradients(tables, deposits, this_pass)
         if len(tables) >= MANY_TABLES and pass_fills_every_leaf():
-            for slot, gradient in enumerate(gradients):
-                if gradient is not None and takes_gradient_as_it_is(table := tables[slot]):
-                    table.grad, gradient._contents.stored_in, gradients[slot] = gradient, this_pass, None
-        return tuple(gradients)
+            gradients = store_first_gradients(tables, gradients)
+        return tuple(map(gradients.get, range(len(tables))))
 
 
 def token_for(tables: Sequence[Tensor]) -> Tensor:

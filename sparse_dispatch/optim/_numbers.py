@@ -14,12 +14,10 @@ from torch import Tensor
 
 from sparse_dispatch.lowering.ir.updates import Scalar
 from sparse_dispatch.lowering.kernels.select import runs_triton
-from sparse_dispatch.lowering.torch_internals import add_to_each, in_inference_mode
+from sparse_dispatch.lowering.torch_internals import add_to_each
 
 Group = dict[str, Any]
 Scalars = list[Sequence[Scalar]]  # of each parameter
-
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Scaling(NamedTuple):
@@ -77,9 +75,6 @@ def on_device(
 
 def count_step(counts: list[Tensor], skip: Tensor | None) -> None:
     """In place, as a replay needs."""
-    if skip is None and counts[0].is_cpu:
-        steps = _ONE
-    else:
-        steps = counts[0].new_ones(()) if skip is None else (skip == 0).to(counts[0].dtype)
-    with in_inference_mode(True):  # in which an earlier step may have made them
+    steps = counts[0].new_ones(()) if skip is None else (skip == 0).to(counts[0].dtype)
+    with torch.inference_mode():  # in which an earlier step may have made them
         add_to_each(counts, steps, alpha=1)

@@ -4,6 +4,7 @@ As in Note [Prepared calls], a step that took the long way leaves a guard and a 
 gradients and state are read anew on each step, so users may change or replace any of them.
 """
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, repeat
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dispatch._core.table_gradient import unread_spans
 from sparse_dispatch.lowering.dtypes import HALF
 from sparse_dispatch.lowering.ir.updates import PreparedUpdate, Scalar, Update
 from sparse_dispatch.lowering.kernels import streams
@@ -23,6 +25,7 @@ from sparse_dispatch.optim import _numbers
 from sparse_dispatch.optim._numbers import Scalars, Scaling, needs_device
 from sparse_dispatch.optim._targets import spans_of
 
+_CELLS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 _NO_STATE: dict[str, Any] = {}
 
 
@@ -35,6 +38,7 @@ class Batch:
         self._rule, self._names = optimizer._rule(p, optimizer.param_groups[group])
         self._device, self._is_half = p.device, p.dtype in HALF
         self._kernels, self._is_on_gpu = kernels_on(p.device), runs_triton(p.device)
+        self._cells: tuple[list[int], list[Any]] = [], []
         self._guard = guard_for(*chain.from_iterable(self._tensors(optimizer)))
 
     def _tensors(self, optimizer: Any) -> tuple[list[Any], list[Any]]:
@@ -45,6 +49,13 @@ class Batch:
         columns = [[state.get(name) for state in states] for name in self._names]
         counts = [state.get("step") for state in states] if optimizer._counts_steps else []
         return list(chain.from_iterable(zip(self._parameters, *columns, strict=True))), counts
+
+    def _cells_of(self, counts: list[Tensor]) -> list[Any]:
+        """Their very memory. An operator for each count would take as long as the update of a small table."""
+        if (addresses := list(map(Tensor.data_ptr, counts))) != (known := self._cells)[0]:
+            cells = [_CELLS[x.dtype].from_address(at) for x, at in zip(counts, addresses, strict=True)]
+            known = self._cells = addresses, cells
+        return known[1]
 
     def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
         """The update, which takes the scalars and whether to skip. None if the gradients do not suit."""
@@ -70,12 +81,13 @@ class Batch:
             return lambda: None
         if (update := self._bound(grads, tables)) is None:
             return None
+        cells = [] if self._on_device else self._cells_of(counts)
         if self._on_device:
             scaling, taken = scaling.to(device), counts or [0] * len(grads)
             scalars = _numbers.on_device(optimizer, group, taken, False, scaling.scale, device)
         elif self._is_on_gpu and (needs_device(group, scaling, device) or streams.is_capturing(device)):
             return None
-        elif 2**24 - 1 in (taken := list(map(Tensor.item, counts)) or [0] * len(grads)):
+        elif 2**24 - 1 in (taken := [cell.value for cell in cells] or [0] * len(grads)):
             return None  # from here a count needs float64
         else:
             scalars = _numbers.on_host(optimizer, group, taken, False, scaling.scale)
@@ -84,8 +96,10 @@ class Batch:
             with profiled_as("sparse_dispatch::update_rows"):
                 update(scalars, scaling.skip)
             torch.autograd.graph.increment_version(tables)
-            if counts:
+            if counts and self._on_device:
                 _numbers.count_step(counts, scaling.skip)
+            for cell in cells:
+                cell.value += 1
             if scaling.scales:
                 with torch.no_grad():
                     self._unscale(grads, scaling.scale)
@@ -120,8 +134,8 @@ class _TableBatch(Batch):
     """Of tables with sparse gradients. They may differ in their sizes, and any may miss a step."""
 
     def _bound(self, grads: list[Any], tables: list[Tensor]) -> Callable[[Scalars, Any], None] | None:
-        spans: list[Any] = [spans_of(grad, self._is_on_gpu) for grad in grads]
-        if None in spans:
+        spans: Any = unread_spans(grads)
+        if spans is None and None in (spans := [spans_of(grad, self._is_on_gpu) for grad in grads]):
             return None
         return lambda scalars, skip: self._kernels.update_spans(
             self._rule, SpanUpdates(spans, tables, scalars, skip)

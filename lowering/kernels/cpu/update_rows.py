@@ -5,7 +5,7 @@ import functools
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, cycle, repeat
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from sparse_dispatch.lowering.kernels.cpu.terms import (
     workspace_bytes,
 )
 from sparse_dispatch.lowering.kernels.reference import update_rows as reference
-from sparse_dispatch.lowering.kernels.spans import Span, SpanUpdates
+from sparse_dispatch.lowering.kernels.spans import Span, SpanColumns, SpanUpdates
 from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 
 
@@ -124,16 +124,20 @@ def _plan_for(rule: Rule, kind: Any, tables: tuple[tuple[torch.dtype, int], ...]
     return kernel, acc, struct.Struct(f"{11 + 2 * len(tables)}q{scalars}dqq").pack
 
 
-def _kind_of(span: Span) -> tuple[torch.dtype | None, torch.dtype, int]:
-    return dtype_of(span.whole.weights), span.whole.x.dtype, span.width
+def _columns_of(spans: Sequence[Sequence[Span]]) -> tuple[Sequence[Sequence[int]], Sequence[Terms]]:
+    """A list for each field, as a loop over tables would take longer than the kernel; and their `whole`s."""
+    if isinstance(spans, SpanColumns):
+        return spans.columns, [spans.whole]
+    *columns, wholes = zip(*chain.from_iterable(spans), strict=True)
+    return columns, wholes
 
 
-def _update_alike(rule: Rule, updates: SpanUpdates, fields: list[Any]) -> None:
-    """`fields` are those of the spans, as columns: a loop over tables would take longer than the kernel."""
+def _update_alike(rule: Rule, updates: SpanUpdates) -> None:
     (spans, tables, scalars, _, _), stride, threads = updates, updates.stride, torch.get_num_threads()
-    (*lists, x_strides, x_rows, counts, widths, _), rows = fields, [t.shape[0] for t in tables[::stride]]
+    (*lists, x_strides, x_rows, counts, widths), wholes = _columns_of(spans)
+    (_, _, weights, x), rows = wholes[0], [t.shape[0] for t in tables[::stride]]
     kinds = tuple([(t.dtype, t.dim()) for t in tables[:stride]])
-    kernel, acc, pack = _plan_for(rule, _kind_of(spans[0][0]), kinds, len(scalars[0]))
+    kernel, acc, pack = _plan_for(rule, (dtype_of(weights), x.dtype, widths[0]), kinds, len(scalars[0]))
     if kernel is not None and max(rows).bit_length() + max(counts).bit_length() <= 64:
         sizes = {nnz: workspace_bytes(nnz, widths[0], acc, threads) for nnz in set(counts)}
         parts = list(chain.from_iterable(map(sizes.__getitem__, counts)))
@@ -150,13 +154,13 @@ def _update_alike(rule: Rule, updates: SpanUpdates, fields: list[Any]) -> None:
 
 
 def update_spans(rule: Rule, updates: SpanUpdates) -> None:
-    spans = list(chain.from_iterable(updates.spans))
-    *_, counts, widths, wholes = fields = list(zip(*spans, strict=True))
-    if min(counts) and widths[0] and len(set(widths)) == len(set(map(id, wholes))) == 1:
-        return _update_alike(rule, updates, fields)
+    (*_, counts, widths), wholes = _columns_of(updates.spans)
+    dtypes = [(whole.x.dtype, dtype_of(whole.weights)) for whole in wholes]
+    if min(counts) and widths[0] and len(set(widths)) == len(set(dtypes)) == 1:
+        return _update_alike(rule, updates)
     kinds: dict[Any, list[int]] = defaultdict(list)
-    for i, span in enumerate(spans):
-        if span.nnz and span.width:
-            kinds[_kind_of(span)].append(i)
+    for i, (count, width, dtype) in enumerate(zip(counts, widths, cycle(dtypes), strict=False)):
+        if count and width:
+            kinds[dtype, width].append(i)
     for chosen in kinds.values():
-        _update_alike(rule, updates.only(chosen), list(zip(*map(spans.__getitem__, chosen), strict=True)))
+        _update_alike(rule, updates.only(chosen))
