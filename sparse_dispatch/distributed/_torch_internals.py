@@ -14,7 +14,7 @@ from sparse_dispatch.lowering.torch_internals import never_compiled, sparsely_re
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where the backward of a lookup with a sparse gradient meets its table, in eager and in compiled code.
-_LOOKUP_NODES = ("_LookupBackward", "_TokenBackward")
+_LOOKUP_NODES = ("_LookupBackward", "_PlainLookupBackward", "_TokenBackward")
 
 
 def outside_graphs(function: F) -> F:

@@ -143,7 +143,7 @@ def _update_alike(rule: Rule, updates: SpanUpdates) -> None:
         parts = list(chain.from_iterable(map(sizes.__getitem__, counts)))
         workspace = empty_on_cpu((sum(parts),), (1,), torch.uint8)
         starts = list(accumulate(parts[:-1], initial=workspace.data_ptr()))
-        columns = [*lists, starts[::2], starts[1::2], x_strides, x_rows, rows, counts, widths]
+        columns: list[Any] = [*lists, starts[::2], starts[1::2], x_strides, x_rows, rows, counts, widths]
         for i, (_, dims) in enumerate(kinds):
             columns += map(Tensor.data_ptr, tables[i::stride]), widths if dims == 2 else repeat(1)
         records = map(pack, *columns, *zip(*scalars, strict=True), repeat(0), widths)
