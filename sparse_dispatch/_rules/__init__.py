@@ -8,6 +8,7 @@ from sparse_dispatch._rules import (  # noqa: F401
     assignment,
     attention,
     broadcasting,
+    clipping_shortcuts,
     conversions,
     copies,
     diagonals,
