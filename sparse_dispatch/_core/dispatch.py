@@ -167,6 +167,11 @@ def _by_shortcut(name: str, func: Callable[..., Any], args: Sequence[Any], kwarg
 
 
 def _collective(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func.__name__ == "scatter":  # which is how a DTensor is made
+        raise NotImplementedError(
+            "torch.distributed.scatter does not take a sparse tensor, so one cannot be split into a DTensor; "
+            "leave it whole on every rank, as fully_shard does, or use distributed.ShardedMatrix"
+        )
     if func.__name__ not in COLLECTIVES:
         raise NotImplementedError(
             f"torch.distributed.{func.__name__} does not take a sparse tensor; use all_reduce, all_gather or "

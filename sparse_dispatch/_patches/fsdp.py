@@ -17,8 +17,8 @@ from sparse_dispatch._core.fallback import Fallback, announce
 from sparse_dispatch._core.layout import is_sparse
 from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._patches.after_import import after_import
-from sparse_dispatch._patches.manifest import FSDP
-from sparse_dispatch._patches.patching import Edit, calling, located, patch, swapping_code
+from sparse_dispatch._patches.manifest import FLAT_FSDP, FSDP
+from sparse_dispatch._patches.patching import Edit, calling, located, patch, swapping_code, wrapping
 from sparse_dispatch.distributed import _torch_internals as internals
 from sparse_dispatch.distributed._replicas import Replicas, finish_backward
 from sparse_dispatch.distributed._tables import ShardedTable
@@ -110,5 +110,18 @@ def _edits() -> Iterator[Edit]:
     yield *finish, internals.untraced(getattr(*finish), _after_backward)
 
 
+def _refuse_to_flatten(stock: Any, handle: Any, tensors: Sequence[Tensor]) -> Any:
+    if any(map(is_sparse, tensors)):
+        raise NotImplementedError(
+            "FullyShardedDataParallel: a sparse parameter cannot be flattened into its buffer; use fully_shard"
+        )
+    return stock(handle, tensors)
+
+
+def _patch(_: object) -> None:
+    patch(FSDP, _edits)
+    patch(FLAT_FSDP, lambda: wrapping(FLAT_FSDP, calling, validate_tensors_to_flatten=_refuse_to_flatten))
+
+
 def install() -> None:
-    after_import("torch.distributed.fsdp", lambda _: patch(FSDP, _edits))
+    after_import("torch.distributed.fsdp", _patch)

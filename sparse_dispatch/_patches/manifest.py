@@ -162,6 +162,12 @@ FSDP = Feature(
     ),
     reads=("torch.distributed.fsdp:FSDPModule._get_fsdp_state(self)",),
 )
+FLAT_FSDP = Feature(
+    "FullyShardedDataParallel",
+    f"{_FIRST_USE}, once it is imported",
+    "It does not refuse a sparse parameter, and computes wrong results with one; use fully_shard.",
+    ("torch.distributed.fsdp._flat_param:FlatParamHandle._validate_tensors_to_flatten(self, tensors)",),
+)
 CHECKPOINTS = Feature(
     "broadcast_from_rank0",
     f"{_FIRST_USE}, once it is imported",

@@ -77,7 +77,7 @@ def _total_norm(
     if not (spread and whole):
         return stock(tensors, norm_type, *args, **kwargs)
     norm = stock(spread, norm_type, *args, **kwargs)
-    total = stock([norm.full_tensor(), *whole], norm_type, *args, **kwargs)
+    total = stock([norm.full_tensor(), *map(wrap_tensor, whole)], norm_type, *args, **kwargs)
     return type(norm).from_local(total, norm.device_mesh)  # a DTensor, as under FSDP2 alone
 
 

@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 import sparse_dispatch as sd
@@ -170,3 +170,12 @@ def test_a_whole_table_is_a_fallback_and_ignored_parameters_stay_so(rank, size):
         for m in (model, alone):
             m(batch(0, rank, size)).sum().backward()
     close(model[1].weight.grad, alone[1].weight.grad.to_dense())
+
+
+@on_ranks(2)
+def test_what_cannot_be_sharded_names_the_way_out(rank, size):
+    layer = sd.wrap(Model(mesh := init_device_mesh("cpu", (size,))).pruned)
+    with pytest.raises(NotImplementedError, match="cannot be flattened into its buffer; use fully_shard"):
+        FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
+    with pytest.raises(NotImplementedError, match="leave it whole on every rank, as fully_shard does"):
+        distribute_tensor(layer.weight.detach(), mesh, [Shard(0)])
