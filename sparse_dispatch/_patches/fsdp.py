@@ -113,7 +113,7 @@ def _edits() -> Iterator[Edit]:
 def _refuse_to_flatten(stock: Any, handle: Any, tensors: Sequence[Tensor]) -> Any:
     if any(map(is_sparse, tensors)):
         raise NotImplementedError(
-            "FullyShardedDataParallel: a sparse parameter cannot be flattened into its buffer; use fully_shard"
+            "FullyShardedDataParallel: a sparse parameter cannot be flattened; use fully_shard"
         )
     return stock(handle, tensors)
 

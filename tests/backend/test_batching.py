@@ -237,3 +237,33 @@ def test_gradients_that_are_stored_without_autograd():
         assert dense == ([0, 1] if name == "a penalty" else []), name
         if name == "one":
             assert model.bags[0].weight.grad._contents.stored_in is not None
+
+
+def train_on_unread_gradients(device):
+    twin = dense_twin(model := Many())
+    run = compiled(model.to(device))
+    optimizers = [
+        library.Adagrad([{"params": ps[:0:-1]}, {"params": ps[:1]}], lr=0.1, initial_accumulator_value=1)
+        for library, ps in ((sd.optim, list(model.parameters())), (torch.optim, list(twin.parameters())))
+    ]
+    for step in range(4):
+        ids = torch.randint(5, (MANY_TABLES, 6, 2))
+        for m, call, optimizer in zip((model, twin), (run, twin), optimizers, strict=True):
+            optimizer.zero_grad()
+            with without_inductor():
+                call(ids.to(m.bags[0].weight.device)).backward()
+            if step == 2:
+                m.bags[3].weight.grad.mul_(2)
+            optimizer.step()
+    assert not any("_contents" in vars(p.grad) for p in model.parameters())
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        close(p, q)
+        assert optimizers[0].state[p]["step"] == 4
+
+
+def test_steps_on_unread_gradients():
+    train_on_unread_gradients("cpu")
+
+
+def test_steps_on_unread_gradients_on_a_gpu(gpu):
+    train_on_unread_gradients(gpu)

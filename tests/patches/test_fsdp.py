@@ -175,7 +175,7 @@ def test_a_whole_table_is_a_fallback_and_ignored_parameters_stay_so(rank, size):
 @on_ranks(2)
 def test_what_cannot_be_sharded_names_the_way_out(rank, size):
     layer = sd.wrap(Model(mesh := init_device_mesh("cpu", (size,))).pruned)
-    with pytest.raises(NotImplementedError, match="cannot be flattened into its buffer; use fully_shard"):
+    with pytest.raises(NotImplementedError, match="cannot be flattened; use fully_shard"):
         FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
     with pytest.raises(NotImplementedError, match="leave it whole on every rank, as fully_shard does"):
         distribute_tensor(layer.weight.detach(), mesh, [Shard(0)])
