@@ -187,6 +187,7 @@ CASES = {
     "pretrained": {"the_trainer_trains_saves_and_resumes": 1},
     "pyg": {"layers": 3, "through_inductor_without_fullgraph": 0},
     "pyg_table": {"layers": 3},
+    "ragged": {"jagged_tensors": 0, "several_sequences_of_any_length": 0},
     "random_programs": {"against_eager": 2, "networks_and_second_derivatives": 1},
     "recompiles": {
         "changing_shapes": 1,

@@ -21,6 +21,7 @@ from torch._dynamo.source import GetItemSource, LocalSource
 from torch._guards import CompileContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from sparse_dispatch._backend.dynamo import graphs, inputs, sizes
 from sparse_dispatch._backend.dynamo.lookups import arguments_of, is_lookup
@@ -32,6 +33,7 @@ _STATE = "sparse_dispatch_ragged"
 
 Length = tuple[str, int]  # the name of an input's source, and a dimension
 _COUNT = -1  # in place of a dimension, for an input that is an integer
+_VALUES = -2  # and for the length of the values of a jagged tensor
 _CUTS = ("split", "split_with_sizes", "narrow", "getitem")
 
 
@@ -91,6 +93,8 @@ def input_variable(wrap: Callable[[Any, Any], Any], builder: Any, value: Any) ->
     frame = _current.get()
     if frame and frame.marked and type(value) is Tensor and builder.name in frame.marked:
         return wrap(builder, _stand_in(frame, value, frame.marked[builder.name]))
+    if frame and frame.marked and type(value) is NestedTensor and builder.name in frame.marked:
+        return _jagged_variable(wrap, builder, value)
     if (
         frame
         and frame.marked
@@ -100,6 +104,17 @@ def input_variable(wrap: Callable[[Any, Any], Any], builder: Any, value: Any) ->
     ):
         return inputs.any_count(builder, value)
     return wrap(builder, value)
+
+
+def _jagged_variable(wrap: Callable[[Any, Any], Any], builder: Any, value: Any) -> Any:
+    """Its values are marked only meanwhile, as they are the caller's."""
+    before = dict(vars(value._values))
+    vars(value._values).clear()
+    torch._dynamo.decorators.mark_unbacked(value._values, 0)
+    try:
+        return wrap(builder, value)
+    finally:
+        value._values.__dict__ = before
 
 
 def _stand_in(frame: _Frame, value: Tensor, dims: set[int]) -> Tensor:
@@ -191,17 +206,21 @@ def _families(graph: GraphModule) -> list[set[Length]]:
     outer = {
         inner: x for node in nodes for x in node.all_input_nodes for inner in graphs.region_inputs(node, x)
     }
-    bags, rows, has_few = [], [], False
+    bags, rows, sequences, has_few = [], list[set[Length]](), list[set[Length]](), False
     for ids, weights, pools in _lookups(nodes):
-        if (example := graphs.example_of(ids)).is_nested:
-            continue
-        if pools:
+        example = graphs.example_of(ids)
+        if example.is_nested:
+            names = [_source_name(x) for x in (ids, weights) if x is not None and x.op == "placeholder"]
+            bags.append({(name, _VALUES) for name in names if name and pools})
+        elif pools:
             lengths = _lengths(ids, outer)
             bags.append(lengths | _lengths(weights, outer) if weights and lengths else lengths)
-        elif example.dim() == 1:
-            rows.append(_lengths(ids, outer))
-            has_few |= statically_known_true(example.size(0) < 2)
+        elif example.dim():
+            (rows if example.dim() == 1 else sequences).append(_lengths(ids, outer))
+            has_few |= statically_known_true(example.size(-1) < 2)
     # The ids of an `nn.Embedding` are mostly one for each sample, until a recompile shows that they are not.
+    # A single sequence is a language model's, whose other layers are better off knowing its length.
+    rows += sequences if len(set(map(frozenset, filter(None, sequences)))) > 1 else []
     is_recompile = bool(getattr(CompileContext.current_compile_id(), "frame_compile_id", 0))
     return list(filter(None, bags + (rows if has_few and is_recompile else [])))
 
@@ -216,6 +235,8 @@ def _misused(graph: GraphModule, shape_env: Any, families: list[set[Length]]) ->
             if graphs.is_dense(node)
             else {(_list_holding(name), _COUNT): example}
         )
+        if isinstance(example, NestedTensor):
+            found = {(name, _VALUES): example._values.size(0)}
         lengths |= {
             n.node._expr: key for key, n in found.items() if key in wanted and isinstance(n, torch.SymInt)
         }

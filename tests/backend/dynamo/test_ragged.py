@@ -1,5 +1,8 @@
 """The number of ids never causes a recompile, and marking it changes no result."""
 
+import contextlib
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -168,3 +171,41 @@ def test_gradients_stay_ours_when_dynamo_gives_up(fresh_compiler):
     with torch.compiler.set_stance("force_eager"):
         run(torch.tensor([[1]])).sum().backward()
     assert type(model.weight.grad) is sd.SparseTensor
+
+
+@pytest.mark.parametrize("context", [without_inductor, contextlib.nullcontext])
+def test_jagged_tensors(fresh_compiler, context):
+    def function(bags, features):
+        return torch.cat(
+            [bag(ids, None, weights) for bag, (ids, weights) in zip(bags, features, strict=True)], 1
+        )
+
+    twin, run = dense_twin(model := Bags(None).bags), compiled(function)
+    for counts in COUNTS:
+        ids, offsets, weights = ([x.clone() for x in part] for part in batch(counts))
+        features = [
+            [torch.nested.nested_tensor_from_jagged(x, ends) for x in (i, w)]
+            for i, ends, w in zip(ids, offsets, weights, strict=True)
+        ]
+        with context():
+            result = run(model, features)
+        expected = [
+            bag(i, o[:-1], w.double()) for bag, i, o, w in zip(twin, ids, offsets, weights, strict=True)
+        ]
+        close(result, expected := torch.cat(expected, 1))
+        for output in (result, expected):
+            output.sin().sum().backward()
+    same_gradients(model, twin)
+    assert fresh_compiler["stats"]["unique_graphs"] == 1
+
+
+def test_several_sequences_of_any_length(fresh_compiler):
+    def function(table, sequences):
+        return torch.cat([table(ids).sum(1) for ids in sequences], 1)
+
+    twin, run = dense_twin(model := Bags(None).rows), compiled(function)
+    for lengths in itertools.product((1, 3), repeat=4):
+        sequences = [torch.randint(10, (2, n)) for n in lengths]
+        with without_inductor():
+            close(run(model, sequences), function(twin, sequences))
+    assert fresh_compiler["stats"]["unique_graphs"] == 2
