@@ -25,6 +25,7 @@ SUITES = (
     "recommenders",
     "structure",
     "small_calls",
+    "solvers",
     "packages",
 )
 IN_OTHER_PROCESSES = ("distributed", "compile_time")

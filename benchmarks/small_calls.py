@@ -48,7 +48,7 @@ def _with_backward(scale: int, _: bool) -> Workload:
     )
 
 
-def _documents(count: int, words: int, length: int) -> scipy.sparse.csr_array:
+def documents(count: int, words: int, length: int) -> scipy.sparse.csr_array:
     """With frequencies of words that follow a power law."""
     random, weights = np.random.default_rng(count), np.arange(1, words + 1) ** -0.7
     ids = np.random.default_rng(0).permutation(words)[
@@ -59,7 +59,7 @@ def _documents(count: int, words: int, length: int) -> scipy.sparse.csr_array:
 
 
 def _query(scale: int, _: bool) -> Workload:
-    index, query = narrow(_documents(100_000 * scale, 30_000, 60).T), _documents(1, 30_000, 12)
+    index, query = narrow(documents(100_000 * scale, 30_000, 60).T), documents(1, 30_000, 12)
     wrapped_index, wrapped_query = sd.wrap(index), sd.wrap(query)
     contenders = {
         OURS: lambda: (wrapped_query @ wrapped_index).to_dense(),
@@ -70,7 +70,7 @@ def _query(scale: int, _: bool) -> Workload:
 
 def _regression(scale: int, _: bool) -> Workload:
     rows, words, batch, rate = 200_000 * scale, 1 << 20, 256, 0.1
-    a, labels, picks = _documents(rows, words, 40), torch.rand(rows).round(), torch.randint(rows, (32, batch))
+    a, labels, picks = documents(rows, words, 40), torch.rand(rows).round(), torch.randint(rows, (32, batch))
     wrapped, array, weight = sd.wrap(a), np.zeros(words, np.float32), torch.zeros(words, requires_grad=True)
     optimizer = sd.optim.SGD([weight], rate)
 

@@ -18,7 +18,7 @@ TORCH, SCIPY = "torch", "SciPy"
 CPU = torch.device("cpu")
 
 
-def _fingerprint(_: str, result: Any) -> list[Any]:
+def fingerprint(_: str, result: Any) -> list[Any]:
     """A sparse result times a random vector, computed by SciPy."""
     if sd.is_sparse(result):
         result = sd.to_scipy(sd.wrap(result).flatten(0, -2))
@@ -30,7 +30,7 @@ def _fingerprint(_: str, result: Any) -> list[Any]:
 def _alike(function: Callable[..., Any], *matrices: Any) -> Workload:
     native = [as_torch(a, torch.int32, CPU) for a in matrices]
     operands = {OURS: list(map(sd.wrap, native)), TORCH: native, SCIPY: matrices}
-    return Workload({name: partial(function, *x) for name, x in operands.items()}, native, _fingerprint)
+    return Workload({name: partial(function, *x) for name, x in operands.items()}, native, fingerprint)
 
 
 def _large(scale: int) -> scipy.sparse.csr_array:
@@ -48,7 +48,7 @@ def _coalescing(scale: int, _: bool) -> Workload:
     native = torch.sparse_coo_tensor(np.stack(coo.coords), coo.data, coo.shape)
     # SciPy's conversion to CSR sums duplicates several times as fast as its sum_duplicates().
     contenders = {OURS: sd.wrap(native).coalesce, TORCH: native.coalesce, SCIPY: coo.tocsr}
-    return Workload(contenders, [native], _fingerprint)
+    return Workload(contenders, [native], fingerprint)
 
 
 def _broadcasting(scale: int, _: bool) -> Workload:
@@ -58,7 +58,7 @@ def _broadcasting(scale: int, _: bool) -> Workload:
         OURS: partial(sd.wrap(native).expand, shape),
         TORCH: partial(torch._sparse_broadcast_to, native, shape),
     }
-    return Workload(contenders, [native], _fingerprint)
+    return Workload(contenders, [native], fingerprint)
 
 
 def _transposing(scale: int, _: bool) -> Workload:
@@ -83,7 +83,7 @@ def _selecting(scale: int, with_peers: bool) -> Workload:
     contenders = {OURS: partial(operator.getitem, sd.wrap(native), index), SCIPY: lambda: a[rows]}
     if with_peers:
         contenders[TORCH] = partial(native.to_sparse_coo().index_select, 0, index)  # it takes COO alone
-    return Workload(contenders, [index, bytes_of(native) // 2], _fingerprint)
+    return Workload(contenders, [index, bytes_of(native) // 2], fingerprint)
 
 
 def _with_vector(scale: int, _: bool) -> Workload:

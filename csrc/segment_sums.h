@@ -23,7 +23,10 @@ struct SegmentSums {
   static constexpr bool kWeighted = !std::is_void_v<typename Config::Weight>;
   static constexpr bool kOrdered = !std::is_void_v<Order>;
   static constexpr int kAhead = 16;  // entries between a prefetch and its use
+  static constexpr int kWide = __BIGGEST_ALIGNMENT__ / sizeof(Acc);
   using V = Vec<Acc, kLanes>;
+  using Wide = Vec<Acc, kWide>;
+  using Mask = std::conditional_t<sizeof(Acc) == 4, int32_t, int64_t>;
 
   // In the order in which the launcher packs them.
   const typename Config::Offset* offsets;
@@ -147,11 +150,10 @@ struct SegmentSums {
   // mispredicted branches. So terms are computed a window at a time, and a short row is one masked vector.
   template <class Emit>
   SD_INLINE void sum_rows(int64_t first_row, int64_t end_row, const Emit& emit) const {
-    constexpr int kWide = __BIGGEST_ALIGNMENT__ / sizeof(Acc), kWindow = 1024;
-    using Wide = Vec<Acc, kWide>;
+    constexpr int kWindow = 1024;
     Acc terms[kTile == 1 ? kWindow + 2 * kWide : 1] = {};
-    Wide lane{};
-    for (int i = 0; i < kWide; ++i) lane[i] = i;
+    Mask masks[4 * kWide] = {};  // those from 2 * kWide - n on keep the first n lanes
+    for (int i = 0; i < 2 * kWide; ++i) masks[i] = -1;
     for (int64_t row = first_row, start = 0, filled = 0; row < end_row; ++row) {
       const int64_t begin = offsets[row], end = offsets[row + 1];
       if (kTile > 1 || end - begin > kWindow) {
@@ -164,8 +166,8 @@ struct SegmentSums {
           int64_t k = begin + kept;
           for (; k + 16 <= filled; k += 16) {
             // These are read once, and should not push x out of the cache.
-            if constexpr (kIndexed) __builtin_prefetch(index + k + 256, 0, 0);
-            if constexpr (kWeighted && !kOrdered) __builtin_prefetch(weights + k + 256, 0, 0);
+            if constexpr (kIndexed) __builtin_prefetch(index + k + 512, 0, 0);
+            if constexpr (kWeighted && !kOrdered) __builtin_prefetch(weights + k + 512, 0, 0);
 #pragma GCC unroll 16
             for (int i = 0; i < 16; ++i) terms[k - start + i] = term(k + i);
           }
@@ -174,9 +176,11 @@ struct SegmentSums {
         Wide sum{};
         int64_t k = begin;
         do {
-          const Acc left = end - k;
-          sum += lane < left ? load<Acc, kWide>(terms + k - start) : Wide{};
-          sum += lane < left - kWide ? load<Acc, kWide>(terms + k - start + kWide) : Wide{};
+          const Mask* mask = masks + 2 * kWide - min<int64_t>(end - k, 2 * kWide);
+          const auto kept = [&](int at) SD_INLINE_LAMBDA {
+            return bit_cast<Wide>(bit_cast<Vec<Mask, kWide>>(load<Acc, kWide>(terms + k - start + at)) & load_bits<Mask, kWide>(mask + at));
+          };
+          sum += kept(0) + kept(kWide);
         } while ((k += 2 * kWide) < end);
         emit(row, V{sum_lanes<Acc, kWide>(sum)}, 0);
       }

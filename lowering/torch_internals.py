@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 spread_over: Callable[[Any, Any], list[Any] | None] = _pytree._broadcast_to_and_flatten
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+_is_vectorized = torch._C._functorch.is_legacy_batchedtensor  # by `vectorize=True` in torch.autograd
 out_of_ended_transform: Callable[[Tensor], Tensor] = torch._C._functorch.unwrap_if_dead
 map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
 with_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
@@ -157,7 +159,7 @@ def is_traced(tensor: Tensor) -> bool:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can branch on a plain tensor's values."""
-    return not (is_traced(tensor) or is_transformed(tensor) or tensor.is_meta)
+    return not (is_traced(tensor) or is_transformed(tensor) or tensor.is_meta or _is_vectorized(tensor))
 
 
 def without_wrappers(tensor: Tensor) -> Tensor:
@@ -211,7 +213,8 @@ def watching_operators(watch: Callable[[str, Any, Callable[[], Any]], Any]) -> A
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether a real tensor's values are not in its memory, as for some gradients that are all zero."""
-    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor() or is_transformed(tensor)
+    is_wrapped = is_transformed(tensor) or _is_vectorized(tensor)
+    return is_wrapped or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
 def watched_without_modes() -> bool:
@@ -269,6 +272,26 @@ def profiled_as(name: str) -> AbstractContextManager[Any]:
     """Names work that is no operator, and costs next to nothing while no profiler runs."""
     is_on = torch.autograd.profiler._is_profiler_enabled
     return torch.profiler.record_function(name) if is_on else contextlib.nullcontext()
+
+
+def has_sparse_kernel(name: str) -> bool:
+    """Whether ATen has an operator of this name, with a kernel of its own for sparse tensors."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = [f"aten::{name}.{x}".removesuffix(".default") for x in packet.overloads()] if packet else []
+    return any(
+        torch._C._dispatch_has_kernel(x) and torch._C._dispatch_has_kernel_for_dispatch_key(x, key)
+        for x in overloads
+        for key in ("SparseCPU", "SparseCsrCPU")
+    )
+
+
+def ignoring_overrides(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, without its opening check for `__torch_function__`."""
+    checks = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
+    scope = function.__globals__ | checks
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def never_compiled(function: F, below: bool = True) -> F:

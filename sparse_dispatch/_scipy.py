@@ -22,8 +22,18 @@ def _tensor(array: Any) -> Tensor:
     return torch.from_numpy(array if shareable else array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
+def _signed(array: Any) -> Any:
+    """torch has few operators for unsigned integers of more than 8 bits."""
+    if array.dtype.kind != "u" or array.dtype.itemsize == 1:
+        return array
+    if array.dtype.itemsize == 8 and (most := array.tocoo().data.max(initial=0)) >= 2**63:
+        raise OperandError(f"wrap: the uint64 value {most} does not fit int64; convert the array to float64")
+    return array.astype("int32" if array.dtype.itemsize == 2 else "int64")
+
+
 def from_scipy(array: Any) -> SparseTensor:
     """CSR, CSC and BSR keep their layout; every other format becomes COO."""
+    array = _signed(array)
     shape = tuple(map(int, array.shape))
     if array.format in ("csr", "csc", "bsr") and len(shape) == 2:
         offsets, layout = _tensor(array.indptr), getattr(torch, f"sparse_{array.format}")

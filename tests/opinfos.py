@@ -1,5 +1,6 @@
 """The operators of PyTorch's OpInfo database that have a rule, and their check against dense float64."""
 
+import math
 import warnings
 from unittest import mock
 
@@ -26,8 +27,15 @@ DTYPES = {
 LEFT_OUT = {"sparse.sampled_addmm", "bmm.triton_optimized", "norm.nuc"}
 LEFT_OUT |= {"nn.functional.scaled_dot_product_attention"}  # only its mask may be sparse
 LEFT_OUT |= {"eye"}  # only its `out` may be
+LEFT_OUT |= {"resize_", "resize_as_", "chalf"}  # they do what stock does; see tests/rules/test_stock.py
+LEFT_OUT |= {
+    "nn.functional.alpha_dropout",
+    "nn.functional.feature_alpha_dropout.with_train",
+}  # dense in training
+ANY_OF_TIES = {"topk", "kthvalue"}  # tests/rules/test_sorting.py holds their indices
 NO_FIXED_VALUES = {"empty_like", "new_empty", "rand_like", "randn_like", "nn.functional.dropout"}
-SOLVES = {"linalg.solve", "linalg.solve_triangular", "triangular_solve"}
+SOLVES = {"linalg.solve", "linalg.solve_triangular", "triangular_solve", "linalg.inv", "linalg.matrix_power"}
+SOLVES |= {"logdet", "linalg.slogdet", "linalg.det"}
 # Where an absent entry meets a zero, an infinity or NaN, these give zero, and dense tensors NaN.
 ABSORBING = {
     "div",
@@ -64,6 +72,19 @@ def _needs_singular_values(op, sample):
     return ord in (2, -2, "nuc") and (dims == 2 or op.name == "linalg.matrix_norm")
 
 
+def _falls_back(op, sample):
+    options = sample.kwargs
+    if op.name == "cdist":
+        return sample.args[1] == math.inf
+    if op.name == "unique":
+        return options.get("dim") is not None
+    if op.name == "nn.functional.embedding":
+        return any(map(options.get, ("max_norm", "scale_grad_by_freq", "sparse")))
+    if op.name == "repeat_interleave":
+        return options.get("dim") is None and isinstance(options["repeats"], torch.Tensor)
+    return _needs_singular_values(op, sample)
+
+
 def samples_of(op, dtype):
     """Each as the arguments of a call."""
     torch.manual_seed(0)
@@ -74,7 +95,7 @@ def samples_of(op, dtype):
         first = sample.input
         if isinstance(op, UnaryUfuncInfo) and first.dim() == 1:  # so that every layout can hold it
             first = first.view(2, -1) if len(first) % 2 == 0 else first[None]
-        if not _needs_singular_values(op, sample):
+        if not _falls_back(op, sample):
             yield (first, *sample.args), sample.kwargs
 
 
@@ -93,7 +114,8 @@ def _sparse(x, layout):
 def _results(op, spec, operands):
     args, kwargs = tree_unflatten(operands, spec)
     torch.manual_seed(1)
-    return tree_leaves(op(*args, **kwargs))
+    results = tree_leaves(op(*args, **kwargs))
+    return results[:1] if op.name in ANY_OF_TIES else results
 
 
 def _is_inexact(x):

@@ -34,6 +34,7 @@ CASES = {
         "numbers_dense_and_sparse_values": 3,
         "batched_and_hybrid": 2,
     },
+    "at_scale": {"compiled": 2, "summaries_through_inductor": 0, "equal_rows_are_no_distance_apart": 2},
     "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
     "batching": {"what_is_batched": 6, "unlike_tables": 0},
     "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},
@@ -196,6 +197,14 @@ CASES = {
     },
     "round_compared": {"a_winner_is_found_in_half_precision": 1},
     "sampled_products": {"compiled": 0},
+    "selecting": {
+        "the_product_is_never_stored": 1,
+        "a_product_that_is_needed_anyway_stays": 0,
+        "through_inductor_on_other_sizes": 0,
+    },
+    "solves": {"compiled": 0, "factors_serve_a_compiled_function": 0},
+    "sorting": {"compiled": 0},
+    "stock": {"every_operator": 80},
     "sizes": {
         "a_pooled_model_is_one_graph_and_settles": 1,
         "a_pooled_model_through_inductor": 0,
@@ -217,7 +226,7 @@ CASES = {
     },
 }
 # Of these modules, the seed draws the cases, so that each commit tries other operators.
-DRAWN = {"opinfo", "operator_table", "pyg_table"}
+DRAWN = {"opinfo", "operator_table", "pyg_table", "stock"}
 
 
 def seed_of_commit(folder):

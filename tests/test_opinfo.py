@@ -55,5 +55,5 @@ def test_every_operator_that_is_sparse_in_stock_is_covered():
     assert claimed <= {op.full_name for op in OPS}
 
 
-def test_at_least_120_operators_are_covered():
-    assert len({op.name for op in OPS} - ON_VECTORS_ONLY) >= 120
+def test_at_least_215_operators_are_covered():
+    assert len({op.name for op in OPS} - ON_VECTORS_ONLY) >= 215

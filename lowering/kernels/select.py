@@ -17,6 +17,7 @@ _KEPT_WITH = {
     "prepared_rows": "segment_reduce",
     "segment_reduce_in_place": "segment_reduce",
     "sampled_sparse_dot": "sparse_product",
+    "product_topk": "sparse_product",
     "prepare_look_up": "look_up",
     "prepare_update": "update_rows",
     "update_spans": "update_rows",

@@ -34,11 +34,11 @@ class Matrix(NamedTuple):
         return Matrix(self.col, self.row, self.entries.transposed().layout, self.values)
 
 
-def _schema(name: str) -> str:
+def schema_of(name: str) -> str:
     return f"Tensor {name}_row, Tensor {name}_col, str {name}_layout, Tensor {name}"
 
 
-def _factors(a: Matrix, a_shape: tuple[int, int], b: Matrix, b_shape: tuple[int, int]) -> list[Factor]:
+def factors_of(a: Matrix, a_shape: tuple[int, int], b: Matrix, b_shape: tuple[int, int]) -> list[Factor]:
     acc, factors = accumulation_dtype(a.values.dtype, b.values.dtype), []
     for matrix, shape in ((a, a_shape), (b, b_shape)):
         row, col = matrix.entries.axes(*shape, a.values.device)
@@ -51,6 +51,8 @@ def _require_room(a: Factor, b: Factor) -> None:
     """Counting the entries takes as long as the product. But a row has as many as any row that it adds."""
     device, entry = a.row.device, 8 + a.values.itemsize
     if fits(min(a.row.size * b.col.size, a.row.nnz * b.row.nnz) * entry, device):
+        return
+    if fits(a.row.nnz * b.row.longest_group * entry, device):
         return
     if fits(int(b.row.grouping.offsets.diff()[a.col.ids].sum()) * entry, device):
         return
@@ -66,7 +68,7 @@ def _product(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         left, right = ((*arguments[at : at + 2], arguments[at + 3]) for at in (0, 4))
         if found := query(left, right, rows, inner, columns):
             return found
-    a, b = _factors(Matrix(*arguments[:4]), (rows, inner), Matrix(*arguments[4:8]), (inner, columns))
+    a, b = factors_of(Matrix(*arguments[:4]), (rows, inner), Matrix(*arguments[4:8]), (inner, columns))
     _require_room(a, b)
     result: tuple[Tensor, Tensor, Tensor] = kernels_for(a.row.device, (a.values.dtype,) * 2).sparse_product(
         a, b
@@ -88,7 +90,7 @@ def _product_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 _SIZES = "SymInt rows, SymInt inner, SymInt columns"
 
 _PRODUCT = define(
-    f"sparse_product({_schema('a')}, {_schema('b')}, {_SIZES}) -> (Tensor, Tensor, Tensor)",
+    f"sparse_product({schema_of('a')}, {schema_of('b')}, {_SIZES}) -> (Tensor, Tensor, Tensor)",
     _product,
     _product_fake,
     needs_host=True,
@@ -97,14 +99,14 @@ _PRODUCT = define(
 
 def _dots(row: Tensor, col: Tensor, layout: str, *rest: Any) -> Tensor:
     rows, inner, columns = rest[8:]
-    p, q = _factors(Matrix(*rest[:4]), (rows, inner), Matrix(*rest[4:8]), (columns, inner))
+    p, q = factors_of(Matrix(*rest[:4]), (rows, inner), Matrix(*rest[4:8]), (columns, inner))
     axes = Entries(row, col, layout).axes(rows, columns, p.row.device)
     dots: Tensor = kernels_for(p.row.device, (p.values.dtype,) * 2).sampled_sparse_dot(*axes, p, q)
     return dots
 
 
 _DOTS = define(
-    f"sampled_sparse_dot(Tensor row, Tensor col, str layout, {_schema('p')}, {_schema('q')}, {_SIZES})"
+    f"sampled_sparse_dot(Tensor row, Tensor col, str layout, {schema_of('p')}, {schema_of('q')}, {_SIZES})"
     " -> Tensor",
     _dots,
     lambda row, col, layout, *rest: _new_values(rest[3], rest[7], (col if layout == "csr" else row).size(0)),
@@ -121,8 +123,7 @@ def _gradients(a: Matrix, b: Matrix, grad: Matrix, sizes: Any, needed: tuple[boo
         (b.entries.transposed(), grad.transposed(), a_bar.transposed(), (columns, rows, inner)),
     ]
     return [
-        _sampled_sparse_dot(*problem) if need else None
-        for problem, need in zip(problems, needed, strict=True)
+        sampled_sparse_dot(*problem) if need else None for problem, need in zip(problems, needed, strict=True)
     ]
 
 
@@ -181,7 +182,7 @@ class _Dots(Function):
         return one_at_a_time(_Dots.apply, info, dims, arguments), 0
 
 
-def _sampled_sparse_dot(entries: Entries, p: Matrix, q: Matrix, sizes: tuple[int, int, int]) -> Tensor:
+def sampled_sparse_dot(entries: Entries, p: Matrix, q: Matrix, sizes: tuple[int, int, int]) -> Tensor:
     """out[k] = dot(p[row[k]], q[col[k]]), for `p` of rows x inner and `q` of columns x inner."""
     dots: Tensor = (_Dots.apply if needs_autograd(p.values, q.values) else _DOTS)(*entries, *p, *q, *sizes)
     return dots
@@ -207,7 +208,7 @@ def _count_terms(
     return int((_lengths(a_col, a_layout == "csc", inner) * _lengths(b_row, b_layout == "csr", inner)).sum())
 
 
-def _cost_of_terms(result: Any, a: Any, b: Any, inner: Any, pattern: Any = ()) -> Cost:
+def cost_of_terms(result: Any, a: Any, b: Any, inner: Any, pattern: Any = ()) -> Cost:
     """`a` is read once, and an entry of `b` for each term."""
     terms = counted("terms", _count_terms, *a[1:], b[0], *b[2:], inner)
     gathered = terms * (b[1].itemsize + b[3].itemsize)
@@ -217,10 +218,10 @@ def _cost_of_terms(result: Any, a: Any, b: Any, inner: Any, pattern: Any = ()) -
 
 @cost_of(_PRODUCT)
 def _product_cost(results: Any, *arguments: Any) -> Cost:
-    return _cost_of_terms(results, arguments[:4], arguments[4:8], arguments[9])
+    return cost_of_terms(results, arguments[:4], arguments[4:8], arguments[9])
 
 
 @cost_of(_DOTS)
 def _dots_cost(result: Any, row: Any, col: Any, layout: str, *rest: Any) -> Cost:
     """Each entry visits a row of q."""
-    return _cost_of_terms(result, (row, col, layout, result), rest[4:8], rest[10], rest[:2])
+    return cost_of_terms(result, (row, col, layout, result), rest[4:8], rest[10], rest[:2])

@@ -18,6 +18,7 @@ from sparse_dispatch._backend import (
     masked_attention,
     ordering,
     sampling,
+    selecting,
     sharded_tables,
     tables,
 )
@@ -44,6 +45,7 @@ def lower(
         inputs, pass_rows = sharded_tables.hoist_lookups(graph, inputs)
         sampling.sample_products(graph)
         ordering.order_products(graph)
+        selecting.select_from_products(graph)
         inputs, pass_tokens = tables.add_tokens(graph, inputs)
         inputs, adapt = boundary.flatten(graph, inputs)
         return restore_aliases(pass_rows(pass_tokens(adapt(compile_plain(graph, inputs)))))

@@ -9,12 +9,14 @@ from torch import Tensor
 from sparse_dispatch._core.autograd import from_values
 from sparse_dispatch._core.compressed import from_arrays
 from sparse_dispatch._core.fallback import NotTraceable
-from sparse_dispatch._core.layout import BSC, BSR, COMPRESSED_DIM, CSC, CSR, NAMES
+from sparse_dispatch._core.layout import BSC, BSR, COMPRESSED_DIM, COO, CSC, CSR, NAMES, Format
+from sparse_dispatch._core.listing import Listing
 from sparse_dispatch._core.operands import differ, same_device
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._core.registry import RULES
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.errors import PatternError
+from sparse_dispatch.lowering.torch_internals import assert_in_graph
 
 SPARSIFYING_METHODS = ("to_sparse", *(f"to_sparse_{name}" for name in NAMES.values()))
 
@@ -116,6 +118,32 @@ def sparse_bsc_tensor(ccol_indices: Any, row_indices: Any, *args: Any, **kwargs:
     return sparse_compressed_tensor(ccol_indices, row_indices, *args, **{**kwargs, "layout": BSC})
 
 
+def eye(
+    n: int, m: int | None = None, *, layout: torch.layout, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    shape = n, n if m is None else m
+    ones = torch.ones(torch.sym_min(*shape), **options)
+    ids = torch.arange(ones.size(0), device=ones.device)
+    diagonal = _built(
+        "eye", Pattern(COO, shape, (ids, ids.clone()), True), ones, shape, {"requires_grad": requires_grad}
+    )
+    return diagonal.to_sparse(layout=layout)
+
+
+def spdiags(diagonals: Tensor, offsets: Tensor, shape: Sequence[int], layout: Any = None) -> Tensor:
+    diagonals, offsets = torch.atleast_2d(diagonals), torch.atleast_1d(offsets)
+    if len(shape) != 2 or diagonals.dim() != 2 or offsets.dim() != 1 or differ(len(diagonals), len(offsets)):
+        raise PatternError(
+            f"spdiags: diagonals of shape {tuple(diagonals.shape)} and offsets of shape "
+            f"{tuple(offsets.shape)} do not make a matrix of shape {tuple(shape)}"
+        )
+    assert_in_graph((offsets[:, None] == offsets).sum() == len(offsets), "spdiags: an offset is repeated")
+    which, col = Listing.of(diagonals, 2).ids
+    row = col - offsets[which]
+    listing = Listing(tuple(shape), (row, col), diagonals.flatten(), False)
+    return listing.where((row >= 0) & (row < shape[0]) & (col < shape[1])).sparse(Format(layout or COO))
+
+
 CONSTRUCTORS: dict[Callable[..., Any], Callable[..., Any]] = {
     getattr(torch, ours.__name__): ours
     for ours in (
@@ -126,4 +154,4 @@ CONSTRUCTORS: dict[Callable[..., Any], Callable[..., Any]] = {
         sparse_bsr_tensor,
         sparse_bsc_tensor,
     )
-}
+} | {torch.sparse.spdiags: spdiags}

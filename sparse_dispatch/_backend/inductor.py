@@ -16,7 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from sparse_dispatch._backend import masked_attention, ordering, sampling
+from sparse_dispatch._backend import masked_attention, ordering, sampling, selecting
 from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
 from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._backend.launching.inductor import register_lowerings
@@ -45,6 +45,7 @@ _IN_GRAPH_FUNCTIONS = (
     *LOOKUPS.values(),
     batched_lookups,
     *sampling.IN_GRAPH,
+    *selecting.IN_GRAPH,
     *ordering.IN_GRAPH,
     *masked_attention.IN_GRAPH,
 )

@@ -95,8 +95,9 @@ def _fall_back(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs:
         targets.append(kwargs.get("tensor"))
     if any(isinstance(target, SparseTensor) for target in leaves(targets)):
         raise NotImplementedError(f"{name}: there is no rule for changing a sparse tensor in place this way")
-    route = fallback.on_stock_sparse if "sparse" in name else fallback.on_dense
-    return route(name, func, args, kwargs)
+    if "sparse" in name:
+        return fallback.on_stock_sparse(name, func, args, kwargs)
+    return fallback.on_anything(name, func, args, kwargs, any(x is not None for x in targets))
 
 
 def _wrapped(x: Any) -> Any:

@@ -30,6 +30,7 @@ from sparse_dispatch.lowering.torch_internals import (
     current_backward_node,
     current_backward_pass,
     has_plain_storage,
+    is_readable,
     is_traced,
 )
 
@@ -67,6 +68,14 @@ def pending_sum(a: Any, b: Any, alpha: Any) -> Pending | None:
     return Pending(left.rows, left.dtype, left.parts + right.parts)
 
 
+def _lies_on_pattern(dense: Any, a: Tensor) -> bool:
+    if type(dense) is not Tensor or not isinstance(a, SparseTensor) or not is_readable(dense):
+        return False
+    if not same_shape(dense.shape, a.shape) or tracks_gradient(dense) or dense.device != a.device:
+        return False
+    return bool(dense.count_nonzero() == dense.sparse_mask(a).count_nonzero())
+
+
 @implements("add_")
 def add_(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
     if isinstance(alpha, Tensor) and not alpha.requires_grad and not is_traced(alpha):
@@ -83,6 +92,8 @@ def add_(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
         return hold(
             input, total.holding(*parts) if len(parts) == 1 or (parts and is_small) else total.merged()
         )
+    if _lies_on_pattern(other, input):  # as the steps of LBFGS do
+        return input.add_(other.sparse_mask(input), alpha=alpha)
     return NotImplemented
 
 

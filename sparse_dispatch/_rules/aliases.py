@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparse_dispatch._core.layout import NAMES
@@ -12,7 +13,7 @@ from sparse_dispatch._rules.shapes import Reshape
 
 _SELECTIONS = """
     __getitem__ select narrow index_select diagonal linalg_diagonal diag split split_with_sizes chunk
-    tensor_split unbind expand expand_as broadcast_to
+    tensor_split vsplit hsplit dsplit unbind expand expand_as broadcast_to
 """.split()  # noqa: SIM905
 _CONVERSIONS = [
     "to_sparse",
@@ -75,3 +76,17 @@ def _register_component(name: str) -> None:
 
 _register_component("real")
 _register_component("imag")
+
+
+class _Pairs(Step):
+    """Between complex numbers and pairs of real ones."""
+
+    def apply(self, a: SparseTensor) -> Tensor:
+        return torch.view_as_real(a) if a.is_complex() else torch.view_as_complex(a)
+
+    undo = apply
+
+
+@implements("view_as_real", "view_as_complex", table=ALIASING)
+def pairs(result: Tensor, source: SparseTensor) -> Any:
+    return as_view(result, source, _Pairs())

@@ -111,7 +111,7 @@ def _register_conversion(method: str) -> None:
     implements(method)(lambda a, *args, **kwargs: _converted(a, method, *args, **kwargs))
 
 
-_DTYPES = "double float half bfloat16 cdouble cfloat long int short char byte bool"
+_DTYPES = "double float half bfloat16 cdouble cfloat chalf long int short char byte bool"
 
 for _method in ("to", "type_as", "cpu", "cuda", *_DTYPES.split()):
     _register_conversion(_method)

@@ -1,19 +1,25 @@
-"""`einsum` of one or two operands, and the products that are simplest in its notation."""
+"""`einsum`, and the products that are simplest in its notation."""
 
 import collections
+import itertools
+import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparse_dispatch._core.operands import differ, listed, wrap_dims
 from sparse_dispatch._core.registry import implements
-from sparse_dispatch._rules.products import operands_of
+from sparse_dispatch._core.tensor import SparseTensor
+from sparse_dispatch._rules.products import check_shapes, operands_of
 from sparse_dispatch._rules.shared.contraction import Labels, contract
-from sparse_dispatch.lowering.dtypes import is_inexact
+from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.errors import OperandError
-from sparse_dispatch.lowering.torch_internals import surely
+from sparse_dispatch.lowering.torch_internals import hint_of, surely
+
+_UNKNOWN_SIZE = 1000  # in place of one that depends on the data
 
 
 def _labels(subscripts: str, rank: int) -> list[Hashable]:
@@ -59,13 +65,74 @@ def _product(name: str, a: Tensor, a_labels: Labels, b: Tensor, b_labels: Labels
     return contract(name, a, a_labels, b, b_labels, output).to(a.dtype)
 
 
+Term = tuple[Tensor, list[Hashable]]
+
+
+def _work_of(pair: Sequence[Term], kept: Labels) -> float:
+    """About how many numbers contracting the pair computes and stores, if entries are spread evenly."""
+    sizes: dict[Hashable, int] = {}
+    density = 1.0
+    for x, labels in pair:
+        hints = [hint_of(n) or _UNKNOWN_SIZE for n in x.shape]
+        sizes |= {label: max(n, sizes.get(label, 1)) for label, n in zip(labels, hints, strict=True)}
+        if isinstance(x, SparseTensor):
+            density *= (hint_of(x._stored.numel()) or _UNKNOWN_SIZE) / math.prod(hints)
+    sparse = [labels for x, labels in pair if isinstance(x, SparseTensor)]
+    is_dense = not sparse or (len(sparse) == 1 and not {*sparse[0]} <= {*kept})
+    return density * math.prod(sizes.values()) + is_dense * math.prod(sizes[label] for label in kept)
+
+
+def _in_pairs(terms: list[Term], output: Labels) -> Tensor:
+    """The cheapest pair first."""
+    dtype = operands_of("einsum", terms[0][0], terms[0][0])[0].dtype
+    wide = accumulation_dtype(dtype) if is_inexact(dtype) else torch.int64
+    terms = [(operands_of("einsum", x, terms[0][0])[0].to(wide), labels) for x, labels in terms]
+
+    def split(chosen: Sequence[int]) -> tuple[list[Term], list[Hashable], list[Term]]:
+        pair, rest = [terms[n] for n in chosen], [term for n, term in enumerate(terms) if n not in chosen]
+        needed = {*output, *(label for _, labels in rest for label in labels)}
+        pair.sort(key=lambda term: not isinstance(term[0], SparseTensor))  # so that dense dimensions go last
+        kept = [label for label in dict.fromkeys(pair[0][1] + pair[1][1]) if label in needed]
+        return pair, kept if rest else list(output), rest
+
+    while len(terms) > 1:
+        options = map(split, itertools.combinations(range(len(terms)), 2))
+        ((a, a_labels), (b, b_labels)), kept, rest = min(options, key=lambda x: _work_of(*x[:2]))
+        with torch.autocast(a.device.type, enabled=False):
+            if isinstance(a, SparseTensor) or isinstance(b, SparseTensor):
+                product = contract("einsum", a, a_labels, b, b_labels, kept)
+            else:
+                numbers = list(dict.fromkeys(a_labels + b_labels))
+                left, right, result = ([*map(numbers.index, x)] for x in (a_labels, b_labels, kept))
+                product = torch.einsum(a, left, b, right, result)
+        terms = [(product, kept), *rest]
+    return terms[0][0].to(dtype)
+
+
+@implements("linalg_multi_dot")
+def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
+    labels: list[list[Hashable]] = [[n, n + 1] for n in range(len(tensors))]
+    labels[0], labels[-1] = labels[0][-tensors[0].dim() :], labels[-1][: tensors[-1].dim()]
+    if len(tensors) < 2 or any(x.dim() != len(own) for x, own in zip(tensors, labels, strict=True)):
+        raise OperandError(
+            "multi_dot: needs two or more matrices, of which the first and last may be vectors"
+        )
+    for left, right in itertools.pairwise(tensors):
+        check_shapes("multi_dot", left, right, None)
+    ends = [label for label in (0, len(tensors)) if label in labels[0] + labels[-1]]
+    return _in_pairs(list(zip(tensors, labels, strict=True)), ends)
+
+
+implements("chain_matmul")(lambda *matrices: multi_dot(listed(matrices)))
+
+
 @implements("einsum")
 def einsum(equation: str, *operands: Any) -> Any:
     tensors = listed(operands)
-    if len(tensors) > 2:
-        return NotImplemented
     labels, output = _parse(equation, tensors)
     terms = list(map(_without_repeats, tensors, labels))
+    if len(terms) > 2:
+        return _in_pairs(terms, output)
     if len(terms) == 2:
         alone = {*terms[0][1]} ^ {*terms[1][1]}
         alone -= {label for x, own in terms for label, n in zip(own, x.shape, strict=True) if surely(n == 1)}

@@ -18,7 +18,7 @@ from sparse_dispatch.lowering.errors import OperandError
 from sparse_dispatch.lowering.primitives.library import needs_autograd
 
 
-class _WithGradientOf(torch.autograd.Function):
+class WithGradientOf(torch.autograd.Function):
     """The value of one tensor with the gradient of another. Adding a difference would lose infinities."""
 
     generate_vmap_rule = True
@@ -53,7 +53,7 @@ def extreme(slices: Slices, values: Tensor, how: str) -> Tensor:
     wide = accumulation_dtype(values.dtype)
     tied = values == slices.each(best)
     ties = slices.total(tied.to(wide)) + slices.absent() * (best == 0)
-    result: Tensor = _WithGradientOf.apply(
+    result: Tensor = WithGradientOf.apply(
         best, slices.total(values.to(wide).where(tied, 0)) / ties.clamp_min(1)
     )
     return result
@@ -83,7 +83,7 @@ def _located(name: str, a: SparseTensor, dim: int | None, keepdim: bool, how: st
     found = torch.where(absent_wins, found.minimum(gap.view(column[:-1])), found)
     if needs_autograd(values):
         chosen = values.where(position.view(column) == slices.each(found), 0)
-        best = _WithGradientOf.apply(best, slices.total(chosen))
+        best = WithGradientOf.apply(best, slices.total(chosen))
     return slices.tensor(best), slices.tensor(found)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparse_dispatch._core.autograd import from_values, values_of
 from sparse_dispatch._core.entries import coalesced, to_dense
+from sparse_dispatch._core.fallback import DENSE_LIMIT_BYTES, FallbackError
 from sparse_dispatch._core.layout import COO, Format, is_sparse
 from sparse_dispatch._core.listing import Listing
 from sparse_dispatch._core.operands import differ, shape_only, wrap_dim
@@ -73,6 +74,23 @@ def sliced(a: SparseTensor, dim: int, start: int, length: int, step: int = 1) ->
     return listing.splice(dim, dim + 1, [length], [ids]).where(kept).tensor(pattern.format)
 
 
+def _at_crossings(name: str, a: SparseTensor, indices: dict[int, Tensor]) -> Tensor:
+    """As in a[rows[:, None], columns], without listing every pair."""
+    counts = [t.numel() for t in indices.values()]
+    if surely((size := math.prod(counts) * a.element_size()) > DENSE_LIMIT_BYTES):
+        raise FallbackError(
+            f"{name}: the result is dense, and its {' x '.join(map(str, counts))} elements would take "
+            f"{int(size) / 2**30:,.1f} GiB, above the limit of {DENSE_LIMIT_BYTES >> 30} GiB; "
+            "a[rows][:, columns] stays sparse"
+        )
+    part: Any = a
+    for dim, index in indices.items():
+        part = _gathered(name, part, {dim: index.flatten()})
+    return to_dense(part)[
+        tuple(torch.arange(t.numel(), device=a.device).view(t.shape) for t in indices.values())
+    ]
+
+
 def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor], from_end: bool = True) -> Tensor:
     """By integer tensors, as in NumPy: their shape replaces adjacent dimensions, or else goes first."""
     dims, pattern = list(indices), a._pattern
@@ -80,6 +98,13 @@ def _gathered(name: str, a: SparseTensor, indices: dict[int, Tensor], from_end: 
         shape = result_shape(name, [t.to(a.device) for t in indices.values()])
     except OperandError as error:
         raise IndexError(str(error)) from None
+    counts = [t.numel() for t in indices.values()]
+    if (
+        len(dims) == a.dim() > 1
+        and surely(math.prod(shape) == math.prod(counts))
+        and surely(sum(counts) < math.prod(counts))
+    ):
+        return _at_crossings(name, a, indices)
     ids = [
         chosen_ids(t.to(a.device).expand(shape).flatten(), a.size(dim), dim, name, from_end)
         for dim, t in indices.items()

@@ -32,7 +32,7 @@ POINTWISE = """
 
     addcmul arctan2 atan2 bitwise_or bitwise_xor clamp clamp_max clamp_min clip eq float_power fmax fmin gcd
     ge greater greater_equal gt heaviside hypot isclose le lerp less less_equal logaddexp logical_or
-    logical_xor lt maximum minimum ne not_equal pow
+    logical_xor lt maximum minimum ne nextafter not_equal pow complex
 
     __eq__ __ge__ __gt__ __invert__ __le__ __lt__ __ne__ __or__ __pow__ __rdiv__ __rfloordiv__ __rmod__
     __ror__ __rpow__ __rtruediv__ __rxor__ __xor__

@@ -69,7 +69,7 @@ def check_shapes(name: str, left: Tensor, right: Tensor, ranks: Ranks) -> None:
         raise OperandError(f"{name}: the batches have different sizes, {a[0]} and {b[0]}")
 
 
-def _is_matrix(x: Tensor) -> TypeGuard[SparseTensor]:
+def is_matrix(x: Tensor) -> TypeGuard[SparseTensor]:
     return (
         isinstance(x, SparseTensor)
         and x._sparse_dims == 2
@@ -93,7 +93,7 @@ def _is_usual(a: Any, x: Any) -> bool:
 
 def _is_layer(x: Any, a: Any, transposed: bool, bias: Any) -> bool:
     """Whether one kernel can compute x @ a.T + bias, or x @ a + bias if `transposed`, as they are."""
-    if isinstance(x, SparseTensor) or isinstance(bias, SparseTensor) or not _is_matrix(a):
+    if isinstance(x, SparseTensor) or isinstance(bias, SparseTensor) or not is_matrix(a):
         return False
     (outputs, inputs), values = a._pattern.shape[:: -1 if transposed else 1], a._stored
     kind = (values.dtype, values.device)
@@ -104,6 +104,12 @@ def _is_layer(x: Any, a: Any, transposed: bool, bias: Any) -> bool:
         and (bias is None or (same_shape(bias.shape, (outputs,)) and (bias.dtype, bias.device) == kind))
         and suits_layer(a, x, -1, takes_vectors=a._pattern.compressed_dim == transposed)
     )
+
+
+def matrix_of(a: SparseTensor, *operands: SparseTensor) -> Matrix:
+    """`operands` are the others of its call."""
+    values = values_of(a)
+    return Matrix(*_entries(a, values, *map(values_of, operands)), values)  # type: ignore[arg-type]
 
 
 def _entries(a: SparseTensor, *operands: Tensor) -> Entries:
@@ -157,12 +163,11 @@ def _of_sparse(name: str, a: SparseTensor, b: SparseTensor) -> Tensor:
         elif is_few_rows(a, 1, b._pattern.nnz):
             b, a = _on_met_rows(b, a, 1)
     if (
-        _is_matrix(a)
-        and _is_matrix(b)
+        is_matrix(a)
+        and is_matrix(b)
         and not any(surely(n > LONGEST_DENSE_SIDE) for n in (*a.shape, *b.shape))
     ):
-        values = values_of(a), values_of(b)
-        left, right = (Matrix(*_entries(x, *values), v) for x, v in zip((a, b), values, strict=True))  # type: ignore[arg-type]
+        left, right = matrix_of(a, b), matrix_of(b, a)
         offsets, ids, _, sums = sparse_product(left, right, a.size(0), a.size(1), b.size(1))
         product = from_values(Pattern.compressed(CSR, (a.size(0), b.size(1)), offsets, ids), sums)
     else:
@@ -183,9 +188,9 @@ def _product(name: str, left: Any, right: Any, ranks: Ranks, wide: bool = False)
     dtype = accumulation_dtype(left.dtype) if wide else left.dtype
     if isinstance(left, SparseTensor) and isinstance(right, SparseTensor):
         return _of_sparse(name, left, right).to(dtype)
-    if _is_matrix(left):
+    if is_matrix(left):
         return _along(left, right, -2, dtype)
-    if _is_matrix(right):
+    if is_matrix(right):
         return _along(right, left, -1, dtype)
     if isinstance(left, SparseTensor) or isinstance(right, SparseTensor):
         return _of_any(name, left, right).to(dtype)

@@ -18,6 +18,7 @@ from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.group import group
 from sparse_dispatch.lowering.primitives.indices import check_indices, compress_ids, expand_offsets
 from sparse_dispatch.lowering.primitives.matrix import Entries
+from sparse_dispatch.lowering.primitives.product_topk import product_topk
 from sparse_dispatch.lowering.primitives.sampled_dot import sampled_dot
 from sparse_dispatch.lowering.primitives.segment_argmax import segment_argmax
 from sparse_dispatch.lowering.primitives.segment_reduce import FUSED_OPERATOR, segment_reduce
@@ -102,7 +103,10 @@ def _sparse_product(d: Data) -> Sequence[Tensor]:
     left, right = (d.normal(n).requires_grad_() for n in (d.nnz, 30))
     b = Matrix(d.ids(_COLUMNS, 30), d.ids(5, 30), "coo", right)
     offsets, ids, _, values = sparse_product(Matrix(d.row, d.col, "coo", left), b, d.rows, _COLUMNS, 5)
-    return [offsets, ids, values, *torch.autograd.grad(values.square().sum(), [left, right])]
+    best, _ = product_topk(
+        d.row, d.col, "coo", left.detach(), *b.with_values(right.detach()), d.rows, _COLUMNS, 5, 2, True
+    )
+    return [offsets, ids, values, best, *torch.autograd.grad(values.square().sum(), [left, right])]
 
 
 def _block_linear(d: Data) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
+from lowered import without_inductor
 from support import COO, CSC, CSR, agree, agree_compiled, close, compiled, dense64, sparse
 
 EDGES = torch.tensor([[2, 0, 2, 1, 3], [1, 3, 1, 0, 4]])
@@ -109,3 +110,18 @@ def test_a_tensor_kept_on_a_module():
     for _ in range(2):
         close(compiled(model)(x), dense64(scattered(EDGES[0], torch.ones(5))) @ x.double())
     assert model.adjacency.layout == CSR and not isinstance(model.adjacency, sd.SparseTensor)
+
+
+def test_identities_and_diagonals_made_in_the_graph(fresh_compiler):
+    offsets = torch.tensor([0, -1, 2])
+
+    def function(diagonals, x):
+        bands = torch.sparse.spdiags(diagonals, offsets, (5, 4), torch.sparse_csr)
+        return (bands + torch.eye(5, 4, layout=torch.sparse_coo)) @ x
+
+    def oracle(diagonals, x):
+        places = torch.arange(4) - torch.arange(5)[:, None] == offsets[:, None, None]
+        return ((places * diagonals[:, None]).sum(0) + torch.eye(5, 4)) @ x
+
+    with without_inductor():
+        agree_compiled(function, torch.randn(3, 4), torch.randn(4, 2), oracle=oracle)

@@ -23,7 +23,7 @@ def test_under_a_memory_cap():
             lambda: column.t().to_sparse_csr()[torch.zeros(1000).long()],
             lambda: diagonal + 1,
             lambda: diagonal.to_dense(),
-            lambda: diagonal.cumsum(0),
+            lambda: diagonal.logcumsumexp(0),
         ]:
             try:
                 operation()
@@ -40,7 +40,7 @@ matching two patterns: the 1,000,000,000,000 pairs of entries would take 14,901.
 index: the 1,000,000,000 chosen entries would take 11.2 GiB, but there are only 4.0 GiB on cpu
 to_dense: a dense tensor of shape (50000, 50000) would take 9.3 GiB, but there are only 4.0 GiB on cpu
 to_dense: a dense tensor of shape (50000, 50000) would take 9.3 GiB, but there are only 4.0 GiB on cpu
-cumsum: there is no sparse rule for these arguments, and a dense copy of shape (50000, 50000) would take 9.3 GiB, above the limit of 2 GiB; call to_dense() yourself if that is what you want
+logcumsumexp: there is no sparse rule for these arguments, and a dense copy of shape (50000, 50000) would take 9.3 GiB, above the limit of 2 GiB; call to_dense() yourself if that is what you want
 """,
     )
 

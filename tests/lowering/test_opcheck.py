@@ -22,6 +22,7 @@ def values(*shape):
 
 
 WEIGHTS, BY_ROW, BY_COL = values(5), values(3, 2), values(4, 2)
+SQUARE = (torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]), "coo", values(4))
 SOURCES = ROW.clone()  # which must be int64
 SCATTER = (values(4, 2), [COL], SOURCES, WEIGHTS, BY_ROW, 0.5)
 PROGRAM = "t0 = mul(x0[i], x1[j]); return sum(t0)"
@@ -88,7 +89,12 @@ CASES = {
     "scatter_add_": SCATTER,
     "segment_argmax": (*CSR, WEIGHTS, BY_COL, 3, False),
     "segment_reduce": (*COO, WEIGHTS, BY_COL, 3, torch.float16),
-    "solve": (torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]), values(4), BY_ROW, "general"),
+    "solve": (*SQUARE, BY_ROW, "general", True),
+    "log_determinant": (*SQUARE, 3),
+    "sampled_inverse": (*SQUARE, 3),
+    "columns_at_ranks": (ROW, SORTED, WEIGHTS, 3, 4, False, ROW[None]),
+    "ranks_of_entries": (ROW, SORTED, WEIGHTS, 3, 4, True),
+    "product_topk": (*CSR, WEIGHTS, COL, ROW, "coo", WEIGHTS + 1, 3, 4, 3, 2, True),
     "sparse_product": (*CSR, WEIGHTS, COL, ROW, "coo", WEIGHTS + 1, 3, 4, 3),
     "take_segments": (OFFSETS, torch.tensor([2, 1, 0, 2]), [COL, values(5, 2)], None),
     "tile_mask": (MASK, False, 0.5),

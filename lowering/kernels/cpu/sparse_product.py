@@ -1,4 +1,4 @@
-"""The launchers of csrc/sparse_product.h."""
+"""The launchers of csrc/sparse_product.h, product_in_one_pass.h and product_topk.h."""
 
 import ctypes
 import functools
@@ -20,6 +20,7 @@ from sparse_dispatch.lowering.torch_internals import empty_on_cpu
 Product = tuple[Tensor, Tensor, Tensor]
 _COUNT, _MULTIPLY, _CHECK, _QUERY, _SAMPLE = range(5)
 _MOST_TERMS = 1 << 16  # of a query on one thread
+_LEAST_FOR_ONE_PASS = 1 << 13  # entries on the left
 _LONG_ROW = 1 << 15  # the fewest entries that threads share
 
 
@@ -77,12 +78,42 @@ def _product(kernel: Kernel, operands: Sequence[Tensor], columns: int, has_long_
     return result
 
 
+@functools.cache
+def _one_pass_kernel(acc: torch.dtype) -> Kernel | None:
+    return build("product_in_one_pass", declarations(Acc=acc), fields=14, returns=True)
+
+
+def _in_one_pass(operands: Sequence[Tensor], columns: int) -> Product | None:
+    """None if it does not suit."""
+    values, (rows, inner) = operands[2], (len(offsets) - 1 for offsets in operands[::3])
+    fits_keys = operands[0].dtype == torch.int32 and columns <= 1 << 24
+    if not fits_keys or len(values) < _LEAST_FOR_ONE_PASS or not (kernel := _one_pass_kernel(values.dtype)):
+        return None
+    term_offsets = values.new_empty(rows + 1, dtype=torch.int64)
+    addresses, sizes = (
+        [*map(address_of, (*operands, term_offsets))],
+        (rows, inner, columns, torch.get_num_threads()),
+    )
+    if not kernel(*addresses, 0, 0, 0, *sizes):
+        return None
+    if not fits(2 * (terms := int(term_offsets[-1])) * (8 + values.itemsize), values.device):
+        return None
+    offsets, *arrays = torch.empty_like(term_offsets), term_offsets.new_empty(terms), values.new_empty(terms)
+    if not kernel(*addresses, *map(address_of, (offsets, *arrays)), *sizes):
+        return None
+    total = int(offsets[-1])
+    ids, sums = (x.resize_(total) if 4 * total > 3 * terms else x[:total].clone() for x in arrays)
+    return offsets, ids, sums
+
+
 def sparse_product(a: Factor, b: Factor) -> Product:
-    index = _index_for(*a[:2], *b[:2])
+    operands = _operands([a, b], index := _index_for(*a[:2], *b[:2]))
+    if product := _in_one_pass(operands, b.col.size):
+        return product
     if (kernel := _kernel(index, index, torch.int64, a.values.dtype)) is None:
         return reference.sparse_product(a, b)
     has_long_rows = a.row.nnz >= _LONG_ROW and a.row.longest_group >= _long_row(a.row.nnz)
-    return _product(kernel, _operands([a, b], index), b.col.size, has_long_rows)
+    return _product(kernel, operands, b.col.size, has_long_rows)
 
 
 def query(a: Sequence[Tensor], b: Sequence[Tensor], rows: int, inner: int, columns: int) -> Product | None:
@@ -135,3 +166,19 @@ def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:
         False,
     )
     return dots if order is None else torch.empty_like(dots).index_put_((order,), dots)
+
+
+@functools.cache
+def _topk_kernel(index: torch.dtype, acc: torch.dtype) -> Kernel | None:
+    return build("product_topk", declarations(Index=index, Acc=acc), fields=14)
+
+
+def product_topk(a: Factor, b: Factor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    index, rows, columns = _index_for(*a[:2], *b[:2]), a.row.size, b.col.size
+    if (kernel := _topk_kernel(index, a.values.dtype)) is None:
+        return reference.product_topk(a, b, k, largest)
+    threads = min(torch.get_num_threads(), 1 + rows // 8)
+    result = a.values.new_empty(rows, k), a.values.new_empty(rows, k, dtype=torch.int64)
+    tensors = *_operands([a, b], index), *result, a.values.new_zeros(threads * columns)
+    kernel(*map(address_of, tensors), rows, columns, k, largest, threads)
+    return result

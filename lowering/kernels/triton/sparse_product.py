@@ -13,6 +13,7 @@ from torch import Tensor
 from sparse_dispatch.lowering.ir.epilogue import IDENTITY
 from sparse_dispatch.lowering.kernels.axis import Axis
 from sparse_dispatch.lowering.kernels.indices import find_runs, offsets_of, sort_keys
+from sparse_dispatch.lowering.kernels.reference import sparse_product as reference
 from sparse_dispatch.lowering.kernels.reference.sparse_product import Factor
 from sparse_dispatch.lowering.kernels.triton.launch import launch
 from sparse_dispatch.lowering.kernels.triton.search import POSITIONS, last_not_above, positions
@@ -104,3 +105,7 @@ def sampled_sparse_dot(row: Axis, col: Axis, p: Factor, q: Factor) -> Tensor:
     keys = torch.add(p.col.ids, p.row.ids.long(), alpha=p.col.size)
     term_offsets, _, terms = _terms(row, col, *_merged(keys, p.row.size * p.col.size, p.values), q)
     return _sums(term_offsets, None, terms)
+
+
+def product_topk(a: Factor, b: Factor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    return reference.product_topk(a, b, k, largest, sparse_product)

@@ -9,14 +9,14 @@ from torch._dynamo.source import AttrSource
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
-from sparse_dispatch._backend.constructors import CONSTRUCTORS, sparsify
+from sparse_dispatch._backend.constructors import CONSTRUCTORS, eye, sparsify
 from sparse_dispatch._core.fallback import Fallback
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argument
 
 _STATIC = "_dynamo_static_input_type"
-_MAKERS = (sparsify, *CONSTRUCTORS.values(), *LOOKUPS.values())
+_MAKERS = (sparsify, eye, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
 
 def sparse_example(node: object) -> SparseTensor | None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._dynamo.variables.tensor import TensorVariable
 
-from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, sparsify
+from sparse_dispatch._backend.constructors import CONSTRUCTORS, SPARSIFYING_METHODS, eye, sparsify
 from sparse_dispatch._backend.dynamo import graphs, inner_gradients, inputs, ragged, sharded, sizes, variables
-from sparse_dispatch._core.layout import is_sparse
+from sparse_dispatch._core.layout import NAMES, is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS, table_and_flag
 from sparse_dispatch._patches.manifest import DYNAMO
@@ -77,12 +77,18 @@ def _edits(backend: object) -> Iterator[Edit]:
             and (isinstance(value, SparseTensor) or is_sparse(value))
         ):
             return inputs.input_variable(self, value)
+        elif inputs.is_view_of_sparse(value) and _compiles_with(self.tx, backend):
+            value = value.data.requires_grad_(value.requires_grad)
         return ragged.input_variable(original, self, value)
 
     # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
     def get_fake_value(original: Any, node: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_sparse_lookup(node) and _compiles_with(tx, backend):
             variables.retarget(node, LOOKUPS[node.target])
+        elif node.target is torch.eye and node.kwargs.get("layout") in NAMES and _compiles_with(tx, backend):
+            variables.retarget(node, eye)
+        elif node.kwargs.get("sparse_grad") and _compiles_with(tx, backend):
+            variables.drop_sparse_gradient(node, tx)
         run = functools.partial(original, node, tx, *args, **kwargs)
         if node.target is sharded.sharded_lookup:
             return sharded.run_lookup(node, tx, run)

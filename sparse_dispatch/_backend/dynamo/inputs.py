@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from sparse_dispatch._backend.dynamo.variables import SparseVariable, result_variable
 from sparse_dispatch._backend.parts import assemble_input
 from sparse_dispatch._backend.signature import Signature, is_coalesced
-from sparse_dispatch._core.layout import COO
+from sparse_dispatch._core.layout import COO, is_sparse
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.kernels.select import runs_triton
 
@@ -132,6 +132,11 @@ def input_variable(builder: Any, value: Tensor) -> SparseVariable:
     tx.output.side_effects.track_object_existing(value, variable)
     tx.output.input_source_to_var[source] = variable
     return variable
+
+
+def is_view_of_sparse(x: Any) -> bool:
+    """As the values of a native tensor are. Dynamo would ask that for its strides."""
+    return type(x) is Tensor and x._base is not None and is_sparse(x._base)
 
 
 def sparse_input(placeholder: Node) -> SparseInput:

@@ -14,8 +14,9 @@ from torch._dynamo.variables.tensor import TensorVariable
 from torch.fx import Node
 
 from sparse_dispatch._backend.constructors import sparse_coo_tensor, sparsify
-from sparse_dispatch._backend.dynamo.graphs import is_native, name_of, sparse_example
-from sparse_dispatch._core.fallback import collect_traced_fallbacks
+from sparse_dispatch._backend.dynamo.graphs import example_of, is_dense, is_native, name_of, sparse_example
+from sparse_dispatch._core.autograd import tracks_gradient
+from sparse_dispatch._core.fallback import Fallback, announce, collect_traced_fallbacks
 from sparse_dispatch._core.layout import COO, CSR
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch.lowering.torch_internals import leaves, with_torch_function
@@ -65,6 +66,23 @@ def retarget(node: Node, target: Callable[..., Any]) -> None:
     table.remove(node)
     node.target = target
     table.insert(node)
+
+
+def drop_sparse_gradient(node: Node, tx: Any) -> None:
+    """Of `gather(sparse_grad=True)`, which Inductor cannot lower. Only that of a leaf is ever seen."""
+    source = node.all_input_nodes[0]
+    if name_of(node) != "gather" or not is_dense(source):
+        return
+    if source.op == "placeholder" and (x := example_of(source)).is_leaf and tracks_gradient(x):
+        if not tx.one_graph:
+            unimplemented(
+                gb_type="Sparse gradient of gather",
+                context="gather",
+                explanation="Only eager mode gives a leaf the sparse gradient of gather.",
+                hints=["Look rows up with F.embedding(sparse=True)."],
+            )
+        announce(Fallback("gather", "a dense gradient"))
+    node.update_kwarg("sparse_grad", False)
 
 
 def call_in_graph(tx: Any, function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparse_dispatch as sd
+from lowered import without_inductor
 from support import COO, CSR, agree, agree_compiled, close, compiled, dense64, every_float, every_kind, sparse
 
 GLOBAL = torch.eye(6).flip(0).to_sparse_csr()
@@ -191,13 +192,37 @@ def test_autocast_and_inference_mode():
 
 
 def test_a_fallback_is_announced_when_the_graph_runs():
-    a, function = sparse(4, 5), compiled(lambda a: a.cumsum(1))
-    with pytest.warns(sd.FallbackWarning, match="cumsum"):
-        close(function(a), dense64(a).cumsum(1))
-    with sd.strict(), pytest.raises(sd.FallbackError, match="cumsum"):
+    a, function = sparse(4, 5), compiled(lambda a: a.logcumsumexp(1))
+    with pytest.warns(sd.FallbackWarning, match="logcumsumexp"):
+        close(function(a), dense64(a).logcumsumexp(1))
+    with sd.strict(), pytest.raises(sd.FallbackError, match="logcumsumexp"):
         function(a)
 
 
 def test_mismatched_shapes_are_named():
     with pytest.raises(RuntimeError, match="the inner sizes are 5 and 6"):
         compiled(lambda a, x: a @ x)(sparse(4, 5), torch.ones(6, 2))
+
+
+def test_the_values_of_a_native_tensor_as_arguments(fresh_compiler):
+    a = sparse(4, 5).requires_grad_()
+    with without_inductor():
+        function = compiled(lambda p, q: (p * q).sum())
+        function(values := a.values(), values).backward()
+        close(function(*[sparse(4, 5, kind="csr").values().fill_(0)] * 2), torch.zeros(()))
+    close(a.grad, 2 * dense64(a))
+
+
+def test_gather_with_a_sparse_gradient(fresh_compiler):
+    x, index = torch.randn(3, 3, requires_grad=True), torch.tensor([[0], [2], [1]])
+    ones = torch.zeros(3, 3).scatter(1, index, 1)
+    with without_inductor():
+        close(
+            *torch.autograd.grad(compiled(lambda x: (2 * x).gather(1, index, sparse_grad=True))(x).sum(), x),
+            2 * ones,
+        )
+        compiled(lambda x: 3 * x.gather(1, index, sparse_grad=True), fullgraph=False)(x).sum().backward()
+        with pytest.warns(sd.FallbackWarning, match="a dense gradient"):
+            compiled(lambda x: x.gather(1, index, sparse_grad=True))(x)
+    assert x.grad.is_sparse
+    close(x.grad, 3 * ones)

@@ -133,6 +133,30 @@ def test_threads_share_the_long_rows_of_a_product(columns, threads):
     assert torch.equal(cpu.sparse_product(a, b)[2], shared[0][2])
 
 
+@pytest.mark.parametrize("columns", [30_000, 1 << 24])
+def test_a_product_in_one_pass(columns, threads):
+    a, b = factor(torch.randint(3000, (9000,)), 3000, 4000), factor(skewed(4000, 9000), 4000, columns)
+    found = cpu._in_one_pass(cpu._operands([a, b], torch.int32), columns)
+    torch.testing.assert_close(found, reference.sparse_product(a, b))
+    assert found[0].diff().min() < 128 < found[0].diff().max()
+    torch.set_num_threads(3)
+    assert torch.equal(cpu.sparse_product(a, b)[2], found[2])
+
+
+@pytest.mark.parametrize(("columns", "k"), [(1, 1), (70, 70), (500, 6), (40_000, 9)])
+@pytest.mark.parametrize("largest", [False, True])
+def test_the_best_of_a_products_rows(columns, k, largest, threads, monkeypatch):
+    monkeypatch.setattr(reference, "_TERMS_AT_ONCE", 2000)
+    a, b = factor(skewed(60, 400), 60, 90), factor(skewed(90, 900), 90, columns)
+    a.values.round_(), b.values.round_()  # for ties, and sums that cancel
+    b.values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    offsets, ids, values = reference.sparse_product(a, b)
+    dense = values.new_zeros(60, columns).index_put((torch.repeat_interleave(offsets.diff()), ids), values)
+    expected = [x[:, :k] for x in dense.sort(stable=True, descending=largest)]
+    for kernels in (cpu, reference):
+        torch.testing.assert_close(kernels.product_topk(a, b, k, largest), expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("rows", [1, 900, 10**7])
 @pytest.mark.parametrize("in_order", [False, True])
 def test_threads_share_the_search_for_distinct_ids(rows, in_order, threads):
