@@ -71,6 +71,8 @@ CASES = {
         "inductors_code_for_pruned_layers": 0,
     },
     "function": {"every_operator_gives_what_it_gives_in_python": 0},
+    "stored_format": {"format_1": 3},
+    "install": {"the_examples_run_outside_the_checkout": 0},
     "fsdp": {"compiled": 0, "two_dimensions": 0, "mixed_precision_and_another_divisor": 0},
     "functional": {
         "a_tied_table_with_padding": 1,
@@ -96,6 +98,7 @@ CASES = {
             "the_cpp_caller",
             "a_bad_index_raises",
             "masked_dense_code",
+            "an_operator_that_needs_python_is_named",
             "inputs_unlike_the_example",
             "threads_with_graphs_of_their_own",
             "sparse_inputs_and_sizes_that_the_data_decides",
@@ -151,6 +154,8 @@ CASES = {
     "message_passing": {"reductions": 3, "a_maximum_finds_its_winner_again": 1, "a_long_chain_is_cut": 0},
     "name_sizes": {"backward_knows_the_sizes_of_merged_sorts": 0},
     "on_gpu": {
+        "only_launches_are_left": 1,
+        "other_sizes_and_bad_indices": 0,
         "against_dense": 12,
         "a_usual_step": 1,
         "dense_parameters_share_launches": 1,

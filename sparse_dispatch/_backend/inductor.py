@@ -122,7 +122,7 @@ def _extern_kernels() -> Iterator[Edit]:
 _can_call_directly = patch(INDUCTOR, _extern_kernels)
 
 
-def _is_narrow_product(call: Any) -> bool:
+def is_narrow_product(call: Any) -> bool:
     if call.python_kernel_name not in _SMALL_PRODUCTS or len(call.get_size()) != 2:
         return False
     columns = call.get_size()[1]
@@ -136,7 +136,7 @@ def _is_narrow_product(call: Any) -> bool:
 
 def _shorten(call: Any) -> None:
     if (device := call.get_device()) and runs_cpp_on(device):
-        name = _SMALL_PRODUCTS[call.python_kernel_name] if _is_narrow_product(call) else None
+        name = _SMALL_PRODUCTS[call.python_kernel_name] if is_narrow_product(call) else None
         if name := _DIRECT_CALLS.get(call.op_overload, name):
             call.python_kernel_name = f"extern_kernels.sparse_dispatch_{name}"
 

@@ -96,8 +96,22 @@ class Arrays:
             pattern, values = compressed.from_arrays(self.layout, shape, *indices, values, False)  # type: ignore[call-arg, arg-type]
             check(indices[0].size(-1) == pattern.compressed_shape[-1] + 1)
         self._pattern = dataclasses.replace(pattern, coalesced=self._claim)
-        return from_values(self._pattern, values)
+        self._assembled = from_values(self._pattern, values)
+        self._values = self._assembled._stored
+        return self._assembled
+
+    def require_same_pattern(self, name: str, now: Any = None) -> None:
+        """A program can write to the values alone. `now` is what the model holds in the tensor's place."""
+        a = self._assembled
+        if a._pattern is not self._pattern or a._stored is not self._values or not (now is None or now is a):
+            raise NotImplementedError(
+                f"export: the model gives {name} new entries, which a program cannot store; return them"
+            )
 
     def check_indices(self) -> None:
+        dataclasses.replace(self._pattern, coalesced=False).checked()
+
+    def check_order(self) -> None:
         """After the model has run, when it is known whether it relied on the example being coalesced."""
-        dataclasses.replace(self._pattern, coalesced=self._relies_on_order).checked()
+        if self._relies_on_order:
+            dataclasses.replace(self._pattern, coalesced=True).checked()

@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, cpu_vec_isa, ir
+from torch._inductor import config, cpu_vec_isa
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InductorError
@@ -18,14 +18,15 @@ from torch.export import ExportedProgram
 from torch.fx import Graph
 from torch.utils._pytree import tree_map_only
 
-from sparse_dispatch._backend.inductor import configured, spare_constant_folding
+from sparse_dispatch._backend.inductor import configured, is_narrow_product, spare_constant_folding
 from sparse_dispatch._export import instruction_sets, on_gpu, stored_format
 from sparse_dispatch._export.native import objects
 from sparse_dispatch._export.native.expressions import dtype_code
 from sparse_dispatch._export.native.function import Function, Operand, record
-from sparse_dispatch._export.native.modules import implementation_of
+from sparse_dispatch._export.native.modules import copy_of, implementation_of
 from sparse_dispatch.lowering.dtypes import INDICES
 from sparse_dispatch.lowering.kernels.build import instruction_set
+from sparse_dispatch.lowering.kernels.cpu import small_product
 from sparse_dispatch.lowering.kernels.select import runs_cpp, runs_cpp_on
 from sparse_dispatch.lowering.torch_internals import leaves
 
@@ -45,13 +46,14 @@ class _Examples(dict[Any, Any]):
         return None if value is None else int(value)
 
 
+def _operand(x: Any) -> Operand:
+    return Operand(x.get_dtype(), [*map(_simplified, x.get_size())], [*map(_simplified, x.get_stride())])
+
+
 def _recorded(call: Any) -> tuple[Function, list[Any]]:
     """And the inputs of the call, in the order in which the function takes them."""
     name = call.op_overload.name().partition("::")[2]
-    operands = {
-        Operand(x.get_dtype(), [*map(_simplified, x.get_size())], [*map(_simplified, x.get_stride())]): x
-        for x in call.inputs
-    }
+    operands = {_operand(x): x for x in call.inputs}
     arguments = call.unflatten_args(list(operands), call.constant_args)
     arguments = tree_map_only((torch.SymInt, sympy.Expr), _simplified, arguments)
     if not all(runs_cpp_on(x.get_device()) for x in call.inputs):
@@ -74,6 +76,19 @@ def _generate(call: Any, function: Function, inputs: list[Any], wrapper: Any) ->
     arguments = [*(x.codegen_reference() for x in inputs), *map(cexpr, function.symbols)]
     wrapper.generate_c_shim_fallback_kernel(call, arguments)
     call.codegen_unbacked_symbol_defs(wrapper)
+
+
+def _recorded_product(call: Any) -> Function:
+    """Our kernel for a narrow dense product, as under the backend."""
+    run = getattr(copy_of(small_product.__name__), name := call.python_kernel_name.rpartition(".")[2])
+    arguments = [*map(_operand, call.inputs)], {**call.kwargs, "out": _operand(call)}
+    return record(name, run, arguments, 0, _Examples())
+
+
+def _generate_product(call: Any, function: Function, wrapper: Any) -> None:
+    wrapper.header.writeline(f"{function.declaration};")
+    arguments = [*(x.codegen_reference() for x in (*call.inputs, call)), *map(cexpr, function.symbols)]
+    wrapper.writeline(f"{function.name}({', '.join(arguments)});")
 
 
 def _check_inputs(wrapper: Any) -> None:
@@ -104,12 +119,17 @@ class _Linker(CustomGraphPass):
 
     def __call__(self, nodes: Any) -> Any:
         nodes = self.backends_pass(nodes)
-        for call in (x.node for x in nodes if isinstance(getattr(x, "node", None), ir.FallbackKernel)):
-            if getattr(call.op_overload, "namespace", None) == "sparse_dispatch":
-                function, inputs = _recorded(call)
-                call.codegen = functools.partial(_generate, call, function, inputs)
-                self.functions.append(function)
-                self.index_arrays += sum(x.get_dtype() in INDICES for x in inputs)
+        calls = [x.node for x in nodes if x.is_extern()]
+        ours = [x for x in calls if getattr(x.op_overload, "namespace", None) == "sparse_dispatch"]
+        for call in ours:
+            function, inputs = _recorded(call)
+            call.codegen = functools.partial(_generate, call, function, inputs)
+            self.functions.append(function)
+            self.index_arrays += sum(x.get_dtype() in INDICES for x in inputs)
+        for call in filter(is_narrow_product, calls if ours else ()):
+            if runs_cpp_on(call.get_device()):
+                self.functions.append(function := _recorded_product(call))
+                call.codegen = functools.partial(_generate_product, call, function)
         if not (isinstance(V.graph, SubgraphLowering) or V.graph.is_const_graph):
             _check_inputs(V.graph.wrapper_code)
             V.graph.wrapper_code.header._lines.insert(0, instruction_sets.RENAMING)

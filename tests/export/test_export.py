@@ -134,3 +134,28 @@ def test_zeros_in_dense_code_are_skipped_for_any_batch():
     assert "segment_reduce" in operators_of(program)
     x = torch.randn(7, 4096)
     close(reloaded(program)(x, weight), decode(x.double(), weight.double()))
+
+
+class Scaling(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.a, self.change = nn.Buffer(sparse(6, 8, kind="csr")), change
+
+    def forward(self, x):
+        self.change(self)
+        return self.a @ x
+
+
+def test_a_write_is_kept_or_refused():
+    x, other = torch.randn(8, 3), sparse(6, 8, kind="csr")
+    model = Scaling(lambda self: self.a.mul_(2))
+    expected, run = dense64(model.a) @ x.double(), reloaded(sd.export(model, (x,)))
+    close(run(x), 2 * expected)
+    close(run(x), 4 * expected)
+    for change in (lambda self: self.a.add_(other), lambda self: setattr(self, "a", self.a * 2)):
+        model = Scaling(change)
+        assert "gives a new entries" in message_of(NotImplementedError, sd.export, model, (x,))
+        assert list(model.state_dict()) == ["a"]
+    assert "gives an input new" in message_of(
+        NotImplementedError, sd.export, lambda a: a.add_(other) @ x, (other,)
+    )
