@@ -1,5 +1,6 @@
 """Linear algebra and retrieval on the CPU, and products beside MKL when it is called by itself."""
 
+import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -15,9 +16,6 @@ from graphs import as_torch, narrow
 from harness import OURS, Comparison, Workload
 from small_calls import CPU, TORCH, documents
 from structure import fingerprint
-
-# Intel's own pool of threads would spin beside torch's.
-os.environ.setdefault("MKL_THREADING_LAYER", "GNU")
 
 
 def _solving_again(scale: int, _: bool) -> Workload:
@@ -64,6 +62,9 @@ def _directed(nodes: int, edges: int) -> scipy.sparse.csr_array:
 
 def _beside_mkl(nodes: int, edges: int, width: int | None, scale: int, _: bool) -> Workload:
     """Without a width, the matrix is squared."""
+    library = next(x for x in importlib.metadata.files("mkl") or () if x.name.startswith("libmkl_rt.so"))
+    # Intel's own pool of threads would spin beside torch's.
+    os.environ.update(MKL_RT=str(library.locate()), MKL_THREADING_LAYER="GNU")
     from sparse_dot_mkl import dot_product_mkl
 
     native = as_torch(a := _directed(nodes * scale, edges * scale), torch.int32, CPU)
