@@ -14,6 +14,8 @@ CASES = {
         "on_a_gpu": 0,
         "experts_on_repeated_tokens_with_interleaved_gates": 0,
         "other_lookups": 0,
+        "a_size_that_is_one_only_by_a_guard": 0,
+        "a_read_stays_after_the_scatter_that_it_depends_on": 0,
         "random_dense_programs": 3,
     },
     "masks": {

@@ -149,14 +149,30 @@ def _never_reuse_prepared(calls: Sequence[Any]) -> None:
             V.graph.never_reuse_buffers.add(call.get_name())
 
 
+def _keep_after_writes(node: Any) -> None:
+    """Inductor's fault, on the CPU in torch 2.13: a loop that it reshapes for a fusion forgets that it reads
+    a buffer after a scatter into it, and may then run before the scatter.
+    """
+    recompute = node.recompute_size_and_body
+
+    def recompute_and_remember(*args: Any, **kwargs: Any) -> None:
+        recompute(*args, **kwargs)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    node.recompute_size_and_body = recompute_and_remember
+
+
 class _OnCalls(getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)):  # type: ignore[misc]
-    """The user's own pass over the scheduled nodes, then ours, if the graph calls our kernels."""
+    """The user's own pass over the scheduled nodes, then ours."""
 
     def __init__(self, users: Any) -> None:
         self.users = users
 
     def __call__(self, nodes: Any) -> Any:
         nodes = self.users(nodes) if self.users else nodes
+        for node in nodes:
+            if getattr(node, "mutation_renames", None) and hasattr(node, "recompute_size_and_body"):
+                _keep_after_writes(node)
         calls = [x.node for x in nodes if x.is_extern()]
         if any(getattr(call.op_overload, "namespace", None) == "sparse_dispatch" for call in calls):
             _never_reuse_prepared(calls)

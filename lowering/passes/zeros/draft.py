@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from sparse_dispatch.lowering.passes.edges.building import Builder
 from sparse_dispatch.lowering.passes.edges.forms import Size, is_tensor, plain, shape_of
+from sparse_dispatch.lowering.passes.zeros.views import shows_broadcasts
 from sparse_dispatch.lowering.torch_internals import hint_of, leaves
 
 aten = torch.ops.aten
@@ -60,7 +61,8 @@ class Draft(Builder):
 
     def has_known_sizes(self, node: Node) -> bool:
         tensors = [x for x in (node, *node.all_input_nodes) if is_tensor(x)]
-        return all(size != 0 and self.can_state(size) for x in tensors for size in shape_of(x))
+        sizes = [size for x in tensors for size in shape_of(x)]
+        return 0 not in sizes and all(map(self.can_state, sizes)) and all(map(shows_broadcasts, tensors))
 
     def size(self, size: Size) -> Any:
         if isinstance(size, int) or size.is_Integer:

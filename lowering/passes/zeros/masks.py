@@ -34,7 +34,14 @@ from sparse_dispatch.lowering.passes.zeros.labels import Dims, Labelled, fresh, 
 from sparse_dispatch.lowering.passes.zeros.rules import is_pointwise, operands_of
 from sparse_dispatch.lowering.passes.zeros.sources import number_in
 from sparse_dispatch.lowering.passes.zeros.tensors import Tensors, dtype_of
-from sparse_dispatch.lowering.passes.zeros.views import after_view, base_of, behind_views, operand, viewed_by
+from sparse_dispatch.lowering.passes.zeros.views import (
+    after_view,
+    base_of,
+    behind_views,
+    operand,
+    shows_broadcasts,
+    viewed_by,
+)
 from sparse_dispatch.lowering.primitives import masked_attention, masked_mm, tile_mask
 from sparse_dispatch.lowering.torch_internals import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD, leaves
 
@@ -119,7 +126,7 @@ def _as_mask(node: Node, dims: Dims, is_negated: bool = False) -> _Mask | None:
         x = behind_views(Labelled(source, x.dims))
     is_boolean = dtype_of(x) == torch.bool and not is_backward(x.node) and not _is_random(x.node)
     is_boolean = is_boolean and not _is_one_hot(x.node)
-    is_whole = len(labels_in(x.dims)) == len(labels_in(dims))
+    is_whole = len(labels_in(x.dims)) == len(labels_in(dims)) and shows_broadcasts(node)
     return _Mask(x, is_negated) if is_whole and (is_boolean or _is_factor_of_parameter(x.node)) else None
 
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from sparse_dispatch.lowering.passes.edges.forms import is_tensor, shape_of
+from sparse_dispatch.lowering.passes.edges.forms import is_tensor, plain, shape_of, value_of
 from sparse_dispatch.lowering.passes.pointwise import operation_of
 from sparse_dispatch.lowering.passes.zeros.labels import Dims, Labelled, fresh, labels_in, regrouped
+from sparse_dispatch.lowering.torch_internals import hint_of
 
 aten = torch.ops.aten
 
@@ -15,11 +16,16 @@ _RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.sq
 _VIEWS = (*_RESHAPES, aten.alias, aten.clone, aten.permute, aten.expand)
 
 
+def shows_broadcasts(node: Node) -> bool:
+    """False if a size such as n // 2 may be 1, which only a guard would tell."""
+    return all(isinstance(plain(n), int) or (hint_of(n) or 0) > 1 for n in value_of(node).shape)
+
+
 def viewed_by(node: Node) -> Node | None:
     source: Any = (
         node.args[0] if operation_of(node) in _VIEWS and node.target is not aten.view.dtype else None
     )
-    return source if is_tensor(source) else None
+    return source if is_tensor(source) and shows_broadcasts(source) else None
 
 
 def base_of(node: Node) -> Node:

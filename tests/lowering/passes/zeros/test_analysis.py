@@ -187,3 +187,11 @@ computed: at most 50% of an operand is not zero""",
 @pytest.mark.parametrize("seed", range(24))
 def test_random_dense_programs(seed):
     check_dense("lowered" if seed % 4 else "eager", seed)
+
+
+def test_a_size_that_is_one_only_by_a_guard():
+    check_dense("eager", 2013)
+
+
+def test_a_read_stays_after_the_scatter_that_it_depends_on():
+    check_dense("compiled", 3010)
