@@ -38,7 +38,7 @@ CASES = {
     },
     "at_scale": {"compiled": 2, "summaries_through_inductor": 0, "equal_rows_are_no_distance_apart": 2},
     "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
-    "batching": {"what_is_batched": 6, "unlike_tables": 0},
+    "batching": {"what_is_batched": 6, "unlike_tables": 0, "steps_on_unread_gradients_on_a_gpu": 0},
     "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},
     "broadcasting": {
         "a_graph_never_makes_the_copies": 0,
@@ -195,7 +195,12 @@ CASES = {
     "pretrained": {"the_trainer_trains_saves_and_resumes": 1},
     "pyg": {"layers": 3, "through_inductor_without_fullgraph": 0},
     "pyg_table": {"layers": 3},
-    "ragged": {"jagged_tensors": 0, "several_sequences_of_any_length": 0},
+    "ragged": {
+        "one_graph": 2,
+        "code_that_depends_on_the_number_is_compiled_as_before": 2,
+        "jagged_tensors": 0,
+        "several_sequences_of_any_length": 0,
+    },
     "random_programs": {"against_eager": 2, "networks_and_second_derivatives": 1},
     "recompiles": {
         "changing_shapes": 1,

@@ -134,12 +134,10 @@ def test_inductors_code_for_tables():
     assert_expected_inline(
         launches_of("tables"),
         """\
-float32 forward: cpp [checked_ids bag_offsets triton triton triton triton scatter_ triton triton prepare prepare
-  group_ids segment_reduce_0 checked_ids prepare triton segment_reduce_1]
-float32 backward: [triton] deposit_gradient [triton expand_offsets] deposit_gradient
-autocast forward: cpp [checked_ids bag_offsets triton triton triton triton scatter_ triton triton prepare prepare
-  group_ids segment_reduce_0 checked_ids prepare triton segment_reduce_1]
-autocast backward: [triton] deposit_gradient [triton expand_offsets] deposit_gradient
+float32 forward: [look_up triton]
+float32 backward: [triton] sparse_dispatch_deposit_gradients
+autocast forward: [look_up triton]
+autocast backward: [triton] sparse_dispatch_deposit_gradients
 """,
     )
 

@@ -63,7 +63,7 @@ def counting_messages():
         yield calls
 
 
-@on_ranks(2, 3)
+@on_ranks(3, 2)
 def test_unlike_tables_take_four_messages(rank, size):
     model, twin = Model(init_device_mesh("cpu", (size,))), Model().double()
     twin.load_state_dict({name: x.full_tensor() for name, x in model.state_dict().items()})
