@@ -1,4 +1,4 @@
-"""Seconds that eager products of thirty pairs of width and dtype take with no kernel built. The target is 6."""
+"""Seconds for eager products of thirty pairs of width and dtype, with no kernel built. The target is 6."""
 
 import os
 import tempfile

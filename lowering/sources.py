@@ -11,6 +11,6 @@ def digest_of(*folders: Path) -> str:
     digest = hashlib.sha256()
     for folder in folders:
         for path in sorted(folder.rglob("*")):
-            if path.suffix in (".py", ".h", ".cu", ".cuh"):
+            if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -182,13 +182,14 @@ def test_inductor_does_not_reuse_prepared_indices(fresh_compiler):
 
 
 def test_new_indices_at_the_address_of_freed_ones():
-    addresses = []
+    addresses, memory = [], bytearray(8 * 40)  # an allocator may or may not hand out the same memory again
     for _ in range(50):
-        a = torch.sparse_coo_tensor(torch.randint(6, (2, 20)), torch.randn(20), (6, 6))
+        ids = torch.frombuffer(memory, dtype=torch.int64).view(2, 20).random_(6)
+        a = torch.sparse_coo_tensor(ids, torch.randn(20), (6, 6))
         addresses.append(a._indices().data_ptr())
         close(sd.wrap(a).t() @ X, dense64(a).t() @ X.double())
-        del a
-    assert len(set(addresses)) < len(addresses)
+        del a, ids
+    assert len(set(addresses)) == 1
 
 
 def message_passing(x, edges):
