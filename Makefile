@@ -30,6 +30,7 @@ test-sanitize: $(VENV)/.test
 	CXX="g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -q --capture=sys -k "not (interpreter or compiled or wide_vectors)" tests/test_malformed.py \
+		tests/embeddings/test_lookup.py \
 		tests/test_fuzz.py tests/rules/test_sorting.py $(addprefix tests/lowering/kernels/test_,kernels.py pattern_kernels.py \
 		block_kernels.py packed_linear.py edge_program.py edge_tiles.py grouped_product.py)
 
