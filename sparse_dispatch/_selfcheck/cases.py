@@ -1,5 +1,6 @@
 """Small problems that between them launch every kernel, for `python -m sparse_dispatch check`."""
 
+import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from sparse_dispatch._core.autograd import from_values
 from sparse_dispatch._core.pattern import Pattern
 from sparse_dispatch._embeddings.functional import batched_lookups, embedding_bag
 from sparse_dispatch.lowering.dtypes import FLOATS, accumulation_dtype, name_of
-from sparse_dispatch.lowering.kernels.select import kernels_on, on_cpu_use
+from sparse_dispatch.lowering.kernels.select import kernels_on, on_cpu_use, runs_triton
 from sparse_dispatch.lowering.primitives import edge_tiles, grouped_product
 from sparse_dispatch.lowering.primitives.block_linear import block_linear
 from sparse_dispatch.lowering.primitives.group import group
@@ -90,6 +91,15 @@ def _many_tables(d: Data) -> Sequence[Tensor]:
     pooled.backward(d.features(18))
     optim.SGD(tables, lr=0.5, momentum=0.5).step()
     return [pooled, *tables]
+
+
+def _records(d: Data) -> Sequence[Tensor]:
+    words = array.array("q", [0, 1, -1, -2, 2**47 + 8, -(2**62), *range(70)])
+    if runs_triton(d.device):
+        from sparse_dispatch.lowering.kernels.triton.records import written_by_launches
+
+        return [written_by_launches(words, d.device)[: len(words)]]
+    return [torch.tensor(words)]
 
 
 def _dense_update(d: Data) -> Sequence[Tensor]:
@@ -189,7 +199,7 @@ _WIDTHS = (1, 2, 3, 8, 16, 20, 64, 200)  # one for each shape of a tile
 
 def variants(every: bool = False) -> list[Variant]:
     """Each case in each dtype, at widths that take turns, or at `every` width."""
-    found = [Variant(case) for case in (_group, _segments)]
+    found = [Variant(case) for case in (_group, _records, _segments)]
     found += [Variant(_sparse_product, dtype) for dtype in FLOATS[:2]]
     found += [Variant(_dense_update, dtype, 20) for dtype in FLOATS]
     found += [Variant(case, dtype, 20) for case in (_edge_tiles, _grouped_product) for dtype in FLOATS[1:3]]

@@ -20,7 +20,7 @@ _MOST_REGISTERS = 255  # the gradients of weights stay in them
 
 
 @triton.jit
-def clear_kernel(outputs: Any, sizes: Any, MAXIMA: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def clear_kernel(outputs: tl.tuple, sizes: tl.tuple, MAXIMA: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """The bits of MAXIMA say which outputs are those."""
     k = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     for n in tl.static_range(len(outputs)):

@@ -22,18 +22,20 @@ def write_records_kernel(records: tl.tensor, halves: tl.tuple, WORDS: tl.constex
         tl.store(records + i, decoded(halves[2 * i], halves[2 * i + 1]).to(tl.int64, bitcast=True))
 
 
+def written_by_launches(words: "array.array[int]", device: torch.device) -> Tensor:
+    """The words go as arguments, which a CUDA graph keeps. Zeros follow them."""
+    padded = words + array.array("q", [0] * (-len(words) % _WORDS))
+    records, bits = torch.empty(len(padded), dtype=torch.int64, device=device), memoryview(padded).cast("B")
+    for start in range(0, len(padded), _WORDS):
+        halves = tuple(encoded(bits[8 * start : 8 * (start + _WORDS)].cast("d")))
+        launch(write_records_kernel, device, 1, records[start:], halves, WORDS=_WORDS)
+    return records
+
+
 def on_device(words: "array.array[int]", device: torch.device, pointed_to: Sequence[Any]) -> Tensor:
     """The host does not wait. The result holds the tensors whose addresses are among the words."""
-    if streams.is_capturing(device):
-        # A replay would copy from the host's memory again, so the words go as arguments, which it keeps.
-        padded = words + array.array("q", [0] * (-len(words) % _WORDS))
-        records, bits = (
-            torch.empty(len(padded), dtype=torch.int64, device=device),
-            memoryview(padded).cast("B"),
-        )
-        for start in range(0, len(padded), _WORDS):
-            halves = tuple(encoded(bits[8 * start : 8 * (start + _WORDS)].cast("d")))
-            launch(write_records_kernel, device, 1, records[start:], halves, WORDS=_WORDS)
+    if streams.is_capturing(device):  # a replay would copy from the host's memory again
+        records = written_by_launches(words, device)
     else:
         staged = torch.frombuffer(words, dtype=torch.int64)
         staged = staged.pin_memory() if device.type == "cuda" else staged
