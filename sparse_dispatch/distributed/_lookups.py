@@ -5,6 +5,7 @@ their widths. The rows of one width that arrive form one matrix, in which the ba
 """
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from sparse_dispatch._core.native import wrap_tensor
 from sparse_dispatch._embeddings.functional import REQUESTS
-from sparse_dispatch._embeddings.lookup import Join, Request, look_up_together
+from sparse_dispatch._embeddings.lookup import Join, Request, look_up, look_up_together
 from sparse_dispatch.distributed import _halo
 from sparse_dispatch.distributed._messages import INPUT_ERRORS
 from sparse_dispatch.distributed._shards import Sharding, sharding_of
@@ -69,6 +70,8 @@ def request_of(lookup: Lookup) -> Request:
 
 
 def _each(requests: Sequence[Request]) -> tuple[Tensor, ...]:
+    if len(requests) == 1:
+        return (look_up(requests[0]),)
     return look_up_together(requests, [Join(0, (n,), None) for n in range(len(requests))], [])
 
 
@@ -108,11 +111,11 @@ class _Batch:
     def keys(self, requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
         """The distinct ones, and the place of each id among them."""
         ids, counts = _joined([x.ids.flatten().long() for x in requests]), [x.ids.numel() for x in requests]
-        numbers = self._listed([self.chunks, self.starts])  # type: ignore[list-item]
-        if len(requests) > 1:
-            numbers = numbers.repeat_interleave(self._listed(counts), 1, output_size=len(ids))
-        owners = ids // numbers[0]
-        groups = group([ids + owners * (self.span - numbers[0]) + numbers[1]], [self.ranks * self.span])
+        if len(requests) > 1:  # those of one table are its ids
+            numbers = self._listed([self.chunks, self.starts])  # type: ignore[list-item]
+            chunks, starts = numbers.repeat_interleave(self._listed(counts), 1, output_size=len(ids))
+            ids = ids + ids // chunks * (self.span - chunks) + starts
+        groups = group([ids], [self.ranks * self.span])
         return groups.distinct[0], groups.of_each_entry()
 
     def _own_rows(self, number: int, ids: Tensor) -> Request:
@@ -123,6 +126,9 @@ class _Batch:
 
     def answer(self, asked: Tensor, counts: Sequence[int]) -> tuple[Tensor, list[int]]:
         """The rows for these keys, of which each rank sent so many; and how many elements go to each."""
+        if len(self.lookups) == 1:
+            rows = look_up(self._own_rows(0, asked)).to(self.lookups[0].options.dtype)
+            return rows.flatten(), [count * rows.size(1) for count in counts]
         asked, starts = asked.long(), self._listed(self.starts)
         tables, order = (torch.searchsorted(starts, asked, right=True) - 1).sort(stable=True)
         sizes = torch.searchsorted(tables, torch.arange(len(starts) + 1, device=self.device)).diff().tolist()
@@ -143,19 +149,27 @@ class _Batch:
         return torch.cat([x for own in by_rank for x in own]), [sum(map(len, own)) for own in by_rank]
 
     def fetch(self, message: Tensor, route: _halo.Route, wanted: Tensor) -> tuple[list[Tensor], Tensor]:
-        """A matrix for each width, whose first row is spare; and the row in it for each wanted key."""
-        counts = self._counts(segments := self._segments(wanted))
-        sizes = (counts * self._listed(self.widths)).tolist()
-        route = route._replace(received=list(map(sum, sizes)))
-        arrived = _halo.deliver(message, route, self.ranks if self.lookups[0].options.averages else 1)
-        pieces, matrices = arrived.split([n for row in sizes for n in row]), []
-        for i, (width, count) in enumerate(zip(self.widths, counts.sum(0).tolist(), strict=True)):
-            matrix = torch.cat([arrived.new_zeros(width), *pieces[i :: len(self.widths)]])
-            matrices.append(matrix.view(count + 1, width))
+        """A matrix for each width, and the row in it for each wanted key. Padding gets a spare first row."""
+        divisor, widths = self.ranks if self.lookups[0].options.averages else 1, self.widths
+        spare = int(any(x.options.mode != ROWS and x.options.padding is not None for x in self.lookups))
+        rows = torch.arange(spare, spare + len(wanted), device=self.device)
+        if len(widths) == 1:
+            counts = [[count] for count in route.received]
+        else:
+            found = self._counts(segments := self._segments(wanted))
+            counts, rows = (
+                found.tolist(),
+                rows + (found.cumsum(0).flatten() - found.flatten().cumsum(0))[segments],
+            )
+        sizes = [list(map(operator.mul, own, widths)) for own in counts]
+        arrived = _halo.deliver(message, route._replace(received=list(map(sum, sizes))), divisor)
+        pieces, matrices = arrived.split([n for own in sizes for n in own]) if widths[1:] else [arrived], []
+        for i, width in enumerate(widths):
+            matrix = _joined([*[arrived.new_zeros(width)] * spare, *pieces[i :: len(widths)]])
+            matrices.append(matrix.view(spare + sum(own[i] for own in counts), width))
             if matrix.requires_grad:
                 matrices[-1].register_hook(_as_dense)
-        shifts = 1 + counts.cumsum(0).flatten() - counts.flatten().cumsum(0)
-        return matrices, torch.arange(len(wanted), device=self.device) + shifts[segments]
+        return matrices, rows
 
 
 def _pooling(request: Request, padding: int | None, matrix: Tensor, places: Tensor) -> Request:
