@@ -73,6 +73,7 @@ CASES = {
         "inductors_code_for_pruned_layers": 0,
     },
     "function": {"every_operator_gives_what_it_gives_in_python": 0},
+    "calls": {"the_narrow_side_of_a_chain_is_aggregated": 0},
     "stored_format": {"format_1": 3},
     "install": {"the_examples_run_outside_the_checkout": 0},
     "fsdp": {"compiled": 0, "two_dimensions": 0, "mixed_precision_and_another_divisor": 0},
@@ -158,6 +159,7 @@ CASES = {
     "on_gpu": {
         "only_launches_are_left": 1,
         "other_sizes_and_bad_indices": 0,
+        "a_coalesced_example": 0,
         "against_dense": 12,
         "a_usual_step": 1,
         "dense_parameters_share_launches": 1,

@@ -51,6 +51,8 @@ class Path:
         return is_taken
 
     def _require(self, condition: Any) -> None:
+        if not all(str(symbol) in self._examples for symbol in condition.free_symbols):
+            return  # an ATen operator states it of the result that it is about to give
         self.write(
             f"if (!{expression(condition)}) {failure(f'the sizes of the inputs do not fit: {condition}')}"
         )

@@ -23,7 +23,9 @@ NOT_IN_CPU_PACKAGES = {
     "deposit_gradients",
     "group_ids",
     "list_ids",
+    "log_determinant",
     "require_format",
+    "sampled_inverse",
     "solve",
 }
 N, ROWS, F32 = *sympy.symbols("n rows", integer=True), torch.float32
