@@ -23,7 +23,7 @@ from sparse_dispatch._export.native.torch_internals import (
     operator_name,
     writes,
 )
-from sparse_dispatch.lowering.torch_internals import leaves, with_torch_function
+from sparse_dispatch.lowering.torch_internals import leaves, surely, with_torch_function
 
 aten = torch.ops.aten
 _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
@@ -93,9 +93,18 @@ class _Operators(TorchDispatchMode):
         path, packet, kwargs = current.get(), func.overloadpacket, kwargs or {}
         if packet is aten._local_scalar_dense:
             return item(args[0])
+        if torch.Tag.inplace_view in func.tags:
+            before, result = args[0].numel(), func(*args, **kwargs)
+            if result.numel() > before:
+                raise MemoryError(f"{func}: a tensor cannot grow in a package")
+            return result
+        target = kwargs.get("out")
+        is_resized = isinstance(target, Tensor) and surely(target.numel() == 0)
         path.symbols.is_exact = packet in _SLICES
         result = func(*args, **kwargs)
         path.symbols.is_exact = False
+        if is_resized and not surely(result.numel() == 0):  # a view of its old memory could not grow
+            path.bind(result, f"empty({layout(result)})")
         tensors = [x for x in leaves(result) if isinstance(x, Tensor)]
         if packet in (*_EMPTY, *_FILLED, *_COPIES):
             path.bind(result, f"empty({layout(result)})")
