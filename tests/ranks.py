@@ -121,13 +121,13 @@ def assert_same_bits(*tensors):
 
 
 def bytes_written(function):
-    """In a third call, by all ranks together, as the kernel counts them. Earlier ones may write kernels."""
+    """By all ranks together, as the kernel counts them, in a call after those that may write kernels."""
 
     def count():
         return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
 
-    function()
-    function()
+    for _ in range(4):
+        function()
     dist.barrier()
     before = count()
     function()

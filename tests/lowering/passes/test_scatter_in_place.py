@@ -152,8 +152,8 @@ def test_the_gradient_of_a_tied_table(graphs):
 permute_1 = aten.permute(tangents_1, [1, 0])
 mm_2 = aten.mm(tangents_1, permute_3)
 full_default = aten.full([6, 4], 0, dtype = float32, layout = strided, device = device(type='cpu'), pin_memory = False)
-scatter_add = sparse_dispatch.scatter_add(full_default, [checked_ids], None, None, mm_2, 1)
-addmm_default = aten.addmm(scatter_add, permute_1, segment_reduce)
+scatter_add = sparse_dispatch.scatter_add(full_default, [getitem_2], None, None, mm_2, 1)
+addmm_default = aten.addmm(scatter_add, permute_1, getitem)
 return (addmm_default,)""",
     )
     assert_expected_inline(
@@ -161,8 +161,8 @@ return (addmm_default,)""",
         """\
 permute_1 = aten.permute(tangents_1, [1, 0])
 mm_2 = aten.mm(tangents_1, permute_3)
-mm_default = aten.mm(permute_1, segment_reduce)
-scatter_add__default = sparse_dispatch.scatter_add_(mm_default, [checked_ids], None, None, mm_2, 1)
+mm_default = aten.mm(permute_1, getitem)
+scatter_add__default = sparse_dispatch.scatter_add_(mm_default, [getitem_2], None, None, mm_2, 1)
 return (mm_default,)""",
     )
 
