@@ -35,8 +35,9 @@ def run_blocks(codes, names=None):
 
 
 def test_the_readme(fresh_compiler):
+    pytest.importorskip("torch_geometric")
     run_blocks(blocks("README", "python"), names := {})
-    assert names["a"].grad.layout == torch.sparse_csr and names["x"].grad.count_nonzero() > 0
+    assert names["a"].grad.layout == torch.sparse_csr and names["network"][0].weight.grad.count_nonzero() > 0
 
 
 @pytest.mark.parametrize(
