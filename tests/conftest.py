@@ -1,6 +1,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -83,8 +84,10 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def every_fallback_is_the_first(monkeypatch):
-    monkeypatch.setattr("sparse_dispatch._core.fallback._warned", set())
+def every_fallback_is_the_first():
+    # Not by `monkeypatch`, which would then be undone last, and put back what other fixtures had patched.
+    with mock.patch("sparse_dispatch._core.fallback._warned", set()):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.kernels.ownership import axis_of
-from sparse_dispatch.lowering.primitives.indices import _CHECK
+from sparse_dispatch.lowering.primitives.indices import CHECK
 from sparse_dispatch.lowering.primitives.matrix import Entries
 from sparse_dispatch.lowering.primitives.segment_reduce import segment_reduce
 from support import close, message_of, run_python
@@ -51,7 +51,7 @@ def test_bad_offsets(interpreted, offsets):
 )
 def test_a_claim_of_order_in_a_graph(interpreted, indices, compressed, holds):
     arguments = list(map(torch.tensor, indices)), [3, 3], compressed, True
-    assert _CHECK(*arguments) if holds else "unsorted" in message_of(RuntimeError, _CHECK, *arguments)
+    assert CHECK(*arguments) if holds else "unsorted" in message_of(RuntimeError, CHECK, *arguments)
 
 
 def test_a_native_tensor_is_read_once_and_then_asserted(interpreted):
