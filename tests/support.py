@@ -82,7 +82,9 @@ def _entries(t):
         offsets.dim() - 1,
     )
     *batch, entry = torch.ones(plain.shape).nonzero().unbind(1)
-    line = (offsets[tuple(batch)][..., 1:] <= entry[:, None]).sum(1)
+    line = torch.searchsorted(
+        offsets[..., 1:].long().contiguous(), entry.view(plain.shape).contiguous(), right=True
+    ).flatten()
     row, col = (line, plain.flatten()) if by_row else (plain.flatten(), line)
     values = values.flatten(0, batch_dims)
     if t.layout in (CSR, CSC):

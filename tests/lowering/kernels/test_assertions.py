@@ -72,7 +72,7 @@ def test_a_native_tensor_is_read_once_and_then_asserted(interpreted):
 
 def test_bad_lookups(interpreted):
     table, ids = sd.wrap(torch.nn.Embedding(4, 2)).weight, torch.tensor([0, 3])
-    assert "embedding: an id" in message_of(RuntimeError, F.embedding, ids + 1, table, sparse=True)
+    assert "id is out of range" in message_of(RuntimeError, F.embedding, ids + 1, table, sparse=True)
     assert "bag offsets" in message_of(RuntimeError, F.embedding_bag, ids, table, ids, sparse=True)
 
 
