@@ -52,7 +52,7 @@ def _make(source: Path | None, width: int, device: torch.device, scale: int, wit
 def comparisons(files: list[Path], device: torch.device) -> Iterator[Comparison]:
     for source in (POWER_LAW, *files):
         for width in WIDTHS:
-            target = 1.6 if (source, width) == (POWER_LAW, 64) else None
+            target = 2.2 if (source, width) == (POWER_LAW, 64) else None
             yield Comparison(
                 f"GCN, {label_of(source)}, width {width}", partial(_make, source, width, device), target
             )

@@ -14,13 +14,15 @@ from sparse_dispatch.lowering.passes.edges import forms
 from sparse_dispatch.lowering.passes.edges.forms import Size, columns_of, shape_of, value_of
 from sparse_dispatch.lowering.passes.edges.lifting import is_random_mask, overwritten_in
 from sparse_dispatch.lowering.passes.pointwise import can_translate, operation_of
-from sparse_dispatch.lowering.torch_internals import is_surely_contiguous, storage_of
+from sparse_dispatch.lowering.torch_internals import hint_of, is_surely_contiguous, storage_of
 
 aten = torch.ops.aten
 
 NARROW = 8  # columns, such as one for each head: storing them costs less than computing them again
 # Beyond these, the weights leave the cache or the registers, and computing again costs more than storing.
 _WIDEST_ON_CPU, _WIDEST_ON_GPU = 256, 128
+# MKL is quicker at wider products, which pays for as long as their rows stay in the last-level cache.
+_WIDEST_ON_FEW_NODES, _FEW_NODES = 128, 1 << 15
 
 
 class Region(NamedTuple):
@@ -200,6 +202,9 @@ def region_of(graph: Graph, nnz: Size, of_edges: bool) -> Region | None:
     if isinstance(region := _limits_for(products[0], nnz), str):
         _tell(products[0], "stored", region)
         return None
+    rows = value_of((forms.outer_sum_of(products[0]) or products)[0]).size(0)
+    if not of_edges and (hint_of(rows) or 0) < _FEW_NODES:
+        region = region._replace(widest=_WIDEST_ON_FEW_NODES)
     search, taken = _Search(graph, region, of_edges), set[Node]()
     for product in products:
         if product not in taken:

@@ -163,3 +163,11 @@ def test_explain_says_why_a_product_or_a_scatter_is_left(fresh_compiler):
     report = " ".join(str(sd.explain(layer, torch.randn(NODES, WIDTH), torch.randn(WIDTH, 300))).split())
     assert "tiles take fixed widths of up to 256" in report
     assert "its messages are stored, as they come from cumsum" in report
+
+
+def test_wide_layers_on_few_nodes_are_left_to_mkl(lowered):
+    edges, weight = torch.randint(1100, (2, 3000)), torch.randn(256, 256)
+    compiled(lambda x: (torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]) @ weight).relu())(
+        torch.randn(1100, 256)
+    )
+    assert lowered.programs and not lowered.tiles
