@@ -34,7 +34,7 @@ def lines(seconds: float) -> Iterator[tuple]:
     for i, caches in enumerate(("cold", "warm")):
         yield (
             f"Compile GATConv, {caches} caches",
-            1 / 1.5,
+            1 / 1.25,
             {name: [x[i]] for name, x in times.items()},
             {},
             None,

@@ -42,7 +42,7 @@ def check(model, run=None, nodes=NODES, edges=EDGES, device="cpu"):
     )
     model.to(device).zero_grad()
     twin.cpu().zero_grad()
-    actual, expected = (run or compiled(model))(*ours, ids.to(device)), twin(*theirs, ids)
+    actual, expected = (compiled(model) if run is None else run)(*ours, ids.to(device)), twin(*theirs, ids)
     actual.backward(grad.to(device)), expected.backward(grad.double())
     for x, oracle in zip(
         [actual, *(x.grad for x in ours)], [expected, *(x.grad for x in theirs)], strict=True
