@@ -59,8 +59,8 @@ def rule_name(op):
 OPS = [op for op in op_db if rule_name(op) in RULES and op.full_name not in LEFT_OUT]
 
 
-def dtypes_of(op):
-    return [dtype for kind in DTYPES.values() for dtype in kind if op.supports_dtype(dtype, "cpu")]
+def dtypes_of(op, device="cpu"):
+    return [dtype for kind in DTYPES.values() for dtype in kind if op.supports_dtype(dtype, device)]
 
 
 def _needs_singular_values(op, sample):
@@ -85,12 +85,12 @@ def _falls_back(op, sample):
     return _needs_singular_values(op, sample)
 
 
-def samples_of(op, dtype):
+def samples_of(op, dtype, device="cpu"):
     """Each as the arguments of a call."""
     torch.manual_seed(0)
     no_test = {"extract_test_fn": lambda: None}  # it reads the source of every frame, to find a unittest
     with mock.patch.multiple(common_utils, **no_test), mock.patch.multiple(core, **no_test):
-        samples = op.sample_inputs("cpu", dtype)
+        samples = op.sample_inputs(device, dtype)
     for sample in samples:
         first = sample.input
         if isinstance(op, UnaryUfuncInfo) and first.dim() == 1:  # so that every layout can hold it
@@ -100,9 +100,9 @@ def samples_of(op, dtype):
 
 
 def _thinned(op, x):
-    kept = torch.rand(x.shape) < 0.6
+    kept = torch.rand(x.shape).to(x.device) < 0.6
     if op.name in SOLVES and x.dim() > 1 and x.size(-1) == x.size(-2):
-        return x * kept + 40 * torch.eye(x.size(-1), dtype=x.dtype)
+        return x * kept + 40 * torch.eye(x.size(-1)).to(x)
     return x.where(kept, x.new_zeros(()))
 
 
@@ -138,7 +138,7 @@ def _compare(op, results, narrow, wide, absent):
         if op.name in ABSORBING and sd.is_sparse(result):
             expected = expected.masked_fill(expected.isnan() & absent & ~stored_mask(result), 0)
         if op.name == "masked.prod" and result.is_floating_point() | result.is_complex():
-            expected = expected.masked_fill(expected.isnan() & (result == 0) & absent.any(), 0)
+            expected = expected.masked_fill(expected.isnan() & (dense64(result) == 0) & absent.any(), 0)
         close(result, expected)
 
 
@@ -154,7 +154,10 @@ def _check_gradients(op, spec, dense, chosen, layout):
     def finite_part(operands):
         results = _results(op, spec, operands)
         return torch.cat(
-            [widened(results[i].to_dense()[kept]) for i, kept in zip(outputs, finite, strict=True)]
+            [
+                widened(results[i].to_dense()[kept.to(results[i].device)])
+                for i, kept in zip(outputs, finite, strict=True)
+            ]
         )
 
     leaves = [_sparse(x, layout).requires_grad_() if i in chosen else twins[i] for i, x in enumerate(dense)]
@@ -172,11 +175,12 @@ def _check_gradients(op, spec, dense, chosen, layout):
         if grad is None:
             assert not oracle.any()
             continue
-        usable = oracle.isfinite() & ~dense[i].isnan()
+        oracle, operand = oracle.cpu(), dense[i].cpu()
+        usable = oracle.isfinite() & ~operand.isnan()
         if i in chosen:
             assert grad.layout == leaves[i].layout
             assert not dense64(grad)[~stored_mask(leaves[i])].any()
-            usable &= dense[i] != 0  # blocks store zeros, where the function may have no derivative
+            usable &= operand != 0  # blocks store zeros, where the function may have no derivative
         torch.testing.assert_close(dense64(grad)[usable], oracle[usable], rtol=1e-9, atol=1e-9)
 
     def from_nonzeros(*values):
@@ -194,6 +198,7 @@ def _check_gradients(op, spec, dense, chosen, layout):
 
     values = [dense[i][dense[i] != 0].requires_grad_() for i in chosen]
     options = {"fast_mode": True, "check_undefined_grad": False, "check_batched_grad": False}
+    options["nondet_tol"] = 1e-12 * values[0].is_cuda  # ATen's scatters use atomics there
     if not torch.autograd.gradcheck(from_nonzeros, values, raise_exception=False, **options):
         # Some samples sit on a kink, or round to a narrower dtype, where dense tensors fail too.
         assert not torch.autograd.gradcheck(on_dense, values, raise_exception=False, **options)
@@ -228,11 +233,11 @@ def check(op, call, dtype, layout, all_sparse, gradients=True):
         except RuntimeError:  # the sample names a narrower dtype
             wide = narrow
         results = _results(op, spec, copies(lambda i, x: _sparse(x, layout) if i in chosen else x))
-        _compare(op, results, narrow, wide, dense[chosen[0]] == 0)
+        _compare(op, results, narrow, wide, dense[chosen[0]].cpu() == 0)
         if (
             gradients
             and op.supports_autograd
-            and dtype in op.supported_backward_dtypes("cpu")
+            and dtype in op.supported_backward_dtypes(dense[chosen[0]].device.type)
             and dtype in (torch.float64, torch.complex128)
             and op.name not in NO_FIXED_VALUES
         ):

@@ -9,9 +9,9 @@ from fuzz.writes import check_writes
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
-def test_eager(first):
+def test_eager(first, device):
     for seed in range(first, first + 100):
-        check("eager", seed)
+        check("eager", seed, device)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -20,14 +20,14 @@ def test_lowered(seed):
 
 
 @pytest.mark.parametrize("seed", range(8, 12))
-def test_compiled(seed):
-    check("compiled", seed)
+def test_compiled(seed, device):
+    check("compiled", seed, device)
 
 
 @pytest.mark.parametrize("first", range(0, 200, 40))
-def test_eager_writes(first):
+def test_eager_writes(first, device):
     for seed in range(first, first + 40):
-        check_writes("eager", seed)
+        check_writes("eager", seed, device)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -12,9 +12,11 @@ from support import COO, LAYOUTS
 ON_VECTORS_ONLY = {"dot", "vdot", "outer", "item"}
 
 
-def cases(op, dtypes):
+def cases(op, dtypes, device):
     for dtype in dtypes:
-        for (number, call), all_sparse in itertools.product(enumerate(samples_of(op, dtype)), (False, True)):
+        for (number, call), all_sparse in itertools.product(
+            enumerate(samples_of(op, dtype, device)), (False, True)
+        ):
             yield f"{dtype}, sample {number}, all_sparse={all_sparse}", call, dtype, all_sparse
 
 
@@ -28,12 +30,12 @@ def passes(op, case, layout):
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
-def test_against_dense(op, request):
+def test_against_dense(op, device, request):
     chance = random.Random(op.full_name + (request.config.getoption("sample_seed") or ""))
-    first, *others = dtypes_of(op)
+    first, *others = dtypes_of(op, device)
     every = request.config.getoption("every_sample")
     groups = [
-        list(cases(op, [dtype]))
+        list(cases(op, [dtype], device))
         for dtype in [first, *(others if every else chance.sample(others, len(others) > 0))]
     ]
     for layout in [COO] if op.name in ON_VECTORS_ONLY else LAYOUTS:

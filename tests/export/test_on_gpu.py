@@ -1,4 +1,4 @@
-"""As far as is possible without a GPU: the program's values, and what AOTInductor makes of it."""
+"""Programs for a GPU: their values, and the packages that AOTInductor makes of them."""
 
 import pytest
 import torch
@@ -22,15 +22,18 @@ def for_a_package(model, inputs, shapes=None):
     return program.module()
 
 
+def densely(model, inputs):
+    parameters = {name: dense64(x) for name, x in model.named_parameters()}
+    widened = tuple(dense64(x) if x.is_floating_point() else x.cpu() for x in inputs)
+    return torch.func.functional_call(model, parameters, widened)
+
+
 @pytest.mark.parametrize(
     ("kind", "draw"), [(GAT, gat_inputs), (GCN, gcn_inputs), (Pruned, pruned_inputs), (Tables, table_inputs)]
 )
 def test_only_launches_are_left(interpreted, kind, draw):
     model, inputs = kind(), draw("cpu")
-    parameters = {name: dense64(x) for name, x in model.named_parameters()}
-    widened = tuple(dense64(x) if x.is_floating_point() else x for x in inputs)
-    expected = torch.func.functional_call(model, parameters, widened)
-    close(for_a_package(model, draw("cpu"))(*map(arrays, inputs)), expected)
+    close(for_a_package(model, draw("cpu"))(*map(arrays, inputs)), densely(model, inputs))
 
 
 def test_other_sizes_and_bad_indices(interpreted):
@@ -48,3 +51,13 @@ def test_a_coalesced_example(interpreted):
     close(run(arrays(a), x), dense64(a).abs() @ x.double())
     with pytest.raises(RuntimeError, match=r"invalid sparse indices|out of order"):
         run((a.indices().flip(1), a.values()), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "draw"), [(GAT, gat_inputs), (GCN, gcn_inputs), (Pruned, pruned_inputs), (Tables, table_inputs)]
+)
+def test_a_package(tmp_path, kind, draw):
+    model, inputs = kind().cuda(), draw("cuda")
+    path = sd.package(sd.export(model, draw("cuda")), tmp_path / "model.pt2")
+    close(torch._inductor.aoti_load_package(path)(*map(arrays, inputs)), densely(model, inputs))

@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--first", type=int, default=int(time.time()), help="the seed to start from")
     parser.add_argument("--seeds", nargs="+", type=int, help="run just these")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse (... tensor support|invariant checks)|.*complex operators")
     failures, runs = 0, list(itertools.product(options.kinds, options.modes))
@@ -28,7 +29,7 @@ def main():
         deadline, count = time.monotonic() + 60 * options.minutes / len(runs), 0
         for seed in options.seeds or range(options.first, sys.maxsize):
             try:
-                KINDS[kind](mode, seed)
+                KINDS[kind](mode, seed, options.device)
             except Exception:
                 failures += 1
                 print(

@@ -42,7 +42,8 @@ def skipping_all():
 class Program:
     def __init__(self, seed):
         self.rng, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        self.names, self.inputs, self.lines, self.made = {"torch": torch, "F": F}, {}, [], []
+        self.names = {"torch": torch, "F": F, "device": "cpu"}
+        self.inputs, self.lines, self.made = {}, [], []
         self.choices = []  # of ids, for another source to use: their name, their dimension and its size
 
     def shape(self, name):
@@ -113,12 +114,14 @@ class Program:
         ids, dim, size = self.ids()
         short = self.shape(ids)
         long = [*short[:dim], size, *short[dim + 1 :]]
-        zeros = f"torch.zeros({long}, dtype=torch.float64)"
+        zeros = f"torch.zeros({long}, dtype=torch.float64, device=device)"
         match self.rng.randrange(11):
             case 0:
                 return self.let(f"F.one_hot({ids}, {size}).double()")
             case 1:
-                return self.let(f"(({ids} - 1)[..., None] == torch.arange({max(size - 2, 1)})).double()")
+                return self.let(
+                    f"(({ids} - 1)[..., None] == torch.arange({max(size - 2, 1)}, device=device)).double()"
+                )
             case 2:
                 return self.let(f"(F.one_hot({ids}, {size}) * {self.dense(short)}[..., None]).sum({dim})")
             case 3:
@@ -126,7 +129,7 @@ class Program:
             case 4:
                 return self.let(f"{zeros}.scatter_add_({dim}, {ids}, {self.dense(short)})")
             case 5:
-                mask = f"torch.zeros({long}, dtype=torch.bool).scatter_({dim}, {ids}, True)"
+                mask = f"torch.zeros({long}, dtype=torch.bool, device=device).scatter_({dim}, {ids}, True)"
                 return self.let(f"{self.dense(long)}.masked_fill(~{mask}, 0)")
             case 6:
                 return self.let(
@@ -141,7 +144,7 @@ class Program:
                     at: self.integers(-shape[at], shape[at], self.rng.choice(([3], [2, 1]))) for at in dims
                 }
                 if len(dims) == 2 and self.rng.random() < 0.5:
-                    lists[dims[0]] = f"torch.arange({shape[dims[0]]})[:, None, None]"
+                    lists[dims[0]] = f"torch.arange({shape[dims[0]]}, device=device)[:, None, None]"
                 return self.let(
                     f"{self.dense(shape)}[{', '.join(lists.get(at, ':') for at in range(len(shape)))}]"
                 )
@@ -229,18 +232,18 @@ class Program:
 
 def values_and_gradients(function, inputs):
     outputs, generator = function(*inputs), torch.Generator().manual_seed(0)
-    loss = sum((y * torch.randn(y.shape, dtype=y.dtype, generator=generator)).sum() for y in outputs)
+    loss = sum((y.cpu() * torch.randn(y.shape, dtype=y.dtype, generator=generator)).sum() for y in outputs)
     leaves = [x for x in inputs if x.requires_grad]
     if not (leaves and loss.requires_grad):
         return outputs
     return outputs, torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
 
 
-def check_dense(mode, seed):
+def check_dense(mode, seed, device="cpu"):
     """Eager mode is the oracle, so in its turn the program is lowered with dynamic sizes."""
     text = (program := Program(seed)).write()
-    exec(text, names := {"torch": torch, "F": F})
-    inputs = list(program.inputs.values())
+    exec(text, names := {"torch": torch, "F": F, "device": device})
+    inputs = [x.detach().to(device).requires_grad_(x.requires_grad) for x in program.inputs.values()]
     torch.compiler.reset()
     uncached = torch._inductor.config.patch(force_disable_caches=True)
     try:

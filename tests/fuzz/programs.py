@@ -103,7 +103,9 @@ def compare(program, function, operands):
         weight, leaves = random_values(result.shape, result.dtype), [x for x in operands if x.requires_grad]
         grads = [None] * len(leaves)
         if result.requires_grad:
-            grads = torch.autograd.grad(sd.wrap(result).to_dense(), leaves, weight, allow_unused=True)
+            grads = torch.autograd.grad(
+                sd.wrap(result).to_dense(), leaves, weight.to(result.device), allow_unused=True
+            )
     expected = _oracle(program, operands, weight)
     tolerances = _tolerances(program, operands, weight, expected)
     torch.testing.assert_close(_twin(result), expected[0].detach(), rtol=0, atol=tolerances[0])
@@ -126,12 +128,12 @@ def _overwrite_values(operands):
             values.copy_(values.flip(0) if values.dim() else values)
 
 
-def check(mode, seed):
+def check(mode, seed, device="cpu"):
     """Raises if the program of this seed goes wrong. A graph runs twice, the second time on other values."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
     program = random_program(chance, chance.randint(1, 4), mode != "eager")
-    operands = _leaves(chance, program, sd.wrap if mode == "eager" else lambda x: x)
+    operands = _leaves(chance, program, lambda x: (sd.wrap(x) if mode == "eager" else x).to(device))
     try:
         if mode == "eager":
             return compare(program, program, operands)

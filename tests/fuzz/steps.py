@@ -213,7 +213,7 @@ class Steps:
 
     def fill(self):
         mask = torch.rand([self.chance.choice([1, n]) for n in self.shape]) < 0.3
-        return (lambda x: x.masked_fill(mask, 0),)
+        return (lambda x: x.masked_fill(mask.to(x.device), 0),)
 
     def select(self):
         if not self.size:
@@ -223,8 +223,47 @@ class Steps:
             self.chance.randrange(self.size),
         )
         counts = [1 + (dim == self.dim) for dim in range(self.rank)]
-        functions = [lambda x: x.index_select(self.dim, index), lambda x: x.narrow(self.dim, start, 1)]
+        functions = [
+            lambda x: x.index_select(self.dim, index.to(x.device)),
+            lambda x: x.narrow(self.dim, start, 1),
+        ]
         return (self.chance.choice([*functions, lambda x: x.repeat(counts), lambda x: x.diag_embed()]),)
+
+    def gather(self):
+        if 0 in self.shape:
+            return self.unary()
+        shape = [self.chance.choice(SIZES) if d == self.dim else n for d, n in enumerate(self.shape)]
+        index = torch.randint(self.size, shape)
+        functions = [
+            lambda x: x.gather(self.dim, index.to(x.device)),
+            lambda x: x.take_along_dim(index.to(x.device), self.dim),
+            lambda x: x.take(index.to(x.device)),
+        ]
+        return (self.chance.choice(functions),)
+
+    def pad(self):
+        widths = [self.chance.randint(-1, 2) for _ in range(2 * self.chance.randint(1, self.rank))]
+        return (lambda x: F.pad(x, widths),)
+
+    def scan(self):
+        functions = [lambda x: x.cumsum(self.dim)]
+        functions += [lambda x: x.logsumexp(self.dims, self.keepdim)] * (0 not in self.shape)
+        return (self.chance.choice(functions),)
+
+    def order(self):
+        """Ties may share a gradient in any way, so these only scale the operand."""
+        if 0 in self.shape:
+            return self.unary()
+        k = self.chance.randint(1, self.size)
+        function = self.chance.choice(
+            [
+                lambda x: x.sort(dim=self.dim, descending=self.keepdim).values,
+                lambda x: x.topk(k, self.dim, self.keepdim).values.sum(self.dim, True),
+                lambda x: x.kthvalue(k, self.dim, True).values,
+                lambda x: x.median(self.dim, True).values,
+            ]
+        )
+        return (lambda x: x * function(x.detach()),)
 
     def normalise(self):
         if self.dtype not in TOLERANCE:  # dense tensors refuse it, unless they are empty
@@ -305,7 +344,7 @@ class Steps:
         diagonal = sd.wrap(strong.to_sparse())
 
         def solve(x, a):
-            system = a + (diagonal if sd.is_sparse(a) else dense64(strong).to(a.dtype))
+            system = a + (diagonal.to(a.device) if sd.is_sparse(a) else dense64(strong).to(a.dtype))
             return torch.linalg.solve(system, x.to_dense()) * 16
 
         return solve, a

@@ -114,8 +114,8 @@ class Writes(Steps):
         values = self._dense((5, *self.shape[self.dim + 1 :]))
         functions = [
             lambda x, y: x.index_put_(ids, y, accumulate=True),
-            lambda x, y: x.index_fill_(self.dim, ids[-1], 0),
-            lambda x, y: x.index_fill_(self.dim, ids[-1].unique(), y.sum()),
+            lambda x, y: x.index_fill_(self.dim, ids[-1].to(x.device), 0),
+            lambda x, y: x.index_fill_(self.dim, ids[-1].unique().to(x.device), y.sum()),
             lambda x, y: x.masked_fill_(x > 0.5, 2),
             lambda x, y: x.masked_fill_(y[0] > 0, -1),
         ]
@@ -137,15 +137,15 @@ def _run(steps, live, operands):
 class Session:
     """The live tensors, the leaves that they come from, and the twins of both."""
 
-    def __init__(self, chance):
-        self.chance, self.needs_grad = chance, chance.random() < 0.5
+    def __init__(self, chance, device):
+        self.chance, self.device, self.needs_grad = chance, device, chance.random() < 0.5
         self.leaves, self.history = [], []
         a, twin = self._leaf(random_sparse(chance, random_shape(chance), DTYPE))
         self.live, self.twins = [a * 1], [Twin(twin)]
 
     def _leaf(self, x):
         needs_grad = self.needs_grad and self.chance.random() < 0.7
-        self.leaves.append([t.requires_grad_(needs_grad) for t in (sd.wrap(x), dense64(x))])
+        self.leaves.append([t.requires_grad_(needs_grad) for t in (sd.wrap(x).to(self.device), dense64(x))])
         return self.leaves[-1]
 
     def draw(self):
@@ -183,7 +183,9 @@ class Session:
     def compare_gradients(self):
         weights = [random_dense(self.chance, a.shape, DTYPE) for a in self.live]
         for tensors in ([a.to_dense() for a in self.live], [twin.read() for twin in self.twins]):
-            if (loss := sum((x * w).sum() for x, w in zip(tensors, weights, strict=True))).requires_grad:
+            if (
+                loss := sum((x.cpu() * w).sum() for x, w in zip(tensors, weights, strict=True))
+            ).requires_grad:
                 loss.backward()
         for x, twin in self.leaves:
             actual, expected = (
@@ -194,11 +196,11 @@ class Session:
             )
 
 
-def check_writes(mode, seed):
+def check_writes(mode, seed, device="cpu"):
     """Outside eager mode, runs of steps are compiled, so that views and copies cross graphs both ways."""
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    session = Session(chance)
+    session = Session(chance, device)
     try:
         with (
             sd.strict(),

@@ -174,3 +174,19 @@ def test_a_layer_that_branches_on_its_data_names_the_line_under_fullgraph(lowere
     layer, arguments = layer_and_arguments("RGCNConv")
     with pytest.raises(Exception, match=r'rgcn_conv.py", line \d+, in forward'):
         compiled(layer, fullgraph=True)(**arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_through_inductor_on_a_gpu(fresh_compiler, name):
+    layer, arguments = layer_and_arguments(name)
+    try:
+        expected = result_and_gradients(copy.deepcopy(layer), arguments)
+    except ImportError as error:
+        pytest.skip(str(error))
+    moved = tree_map_only(
+        torch.Tensor, lambda x: (x.float() if x.is_floating_point() else x).cuda(), arguments
+    )
+    actual = result_and_gradients(compiled(layer.float().cuda(), fullgraph=False), moved)
+    for mine, theirs in zip(actual, expected, strict=True):
+        close(mine, theirs)
