@@ -1,8 +1,10 @@
 """The private torch APIs that eager code and the passes use."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -82,25 +84,30 @@ class InheritedVar(Generic[V]):
     def get(self) -> V | None:
         value = self._own.get()
         if value is None and current_backward_pass() >= 0 and torch._C._is_key_in_tls(self._key):
-            thread, inherited = torch._C._get_obj_in_tls(self._key) or (None, None)
+            thread, inherited = torch._C._get_obj_in_tls(self._key)
             return None if thread == threading.get_ident() else inherited  # or it is another task's
         return value
 
     @contextlib.contextmanager
     def set_to(self, value: V) -> Iterator[None]:
         outer, token = self.get(), self._own.set(value)
-        torch._C._stash_obj_in_tls(self._key, (threading.get_ident(), value))
+        self._stash(threading.get_ident(), value)
         try:
             yield
         finally:
             self._own.reset(token)
-            if outer is not None:
-                thread = None if self._own.get() is None else threading.get_ident()
-                torch._C._stash_obj_in_tls(self._key, (thread, outer))
-            elif hasattr(torch._C, "_remove_obj_from_tls"):  # a thread that ends with an object may deadlock
+            # A thread that ends with an object may deadlock.
+            if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
                 torch._C._remove_obj_from_tls(self._key)
             else:
-                torch._C._stash_obj_in_tls(self._key, None)
+                self._stash(None if self._own.get() is None else threading.get_ident(), outer)
+
+    def _stash(self, thread: int | None, value: V | None) -> None:
+        entry = thread, value
+        references = sys.getrefcount(entry)
+        torch._C._stash_obj_in_tls(self._key, entry)
+        if sys.getrefcount(entry) == references:  # torch 2.11 takes none, and yet releases one
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))
 
 
 def guard_for(*tensors: Tensor, any_length: Iterable[int] = ()) -> Callable[..., bool]:

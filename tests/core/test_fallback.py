@@ -1,4 +1,5 @@
 import functools
+import sys
 import threading
 import warnings
 
@@ -121,3 +122,15 @@ def test_but_not_if_it_lacks_the_derivative_that_is_needed():
     with pytest.warns(sd.FallbackWarning):
         torch.ops.aten.threshold_backward(a, a, 0).sum().backward()
     close(a.grad, (dense64(small) > 0).double())
+
+
+def test_torch_keeps_a_listener_alive_until_its_block_ends():
+    def listener(_):
+        pass
+
+    before = sys.getrefcount(listener)
+    with fallback.listening(listener):
+        entry = torch._C._get_obj_in_tls("sparse_dispatch.fallback_listener")
+        assert entry[1] is listener and sys.getrefcount(entry) == 3  # torch's, ours and the argument
+        del entry
+    assert sys.getrefcount(listener) == before
