@@ -139,7 +139,7 @@ def _bags(
     if weights is not None:
         weights = weights.flatten().to(accumulation_dtype(weight.dtype))
     closed = bool(include_last_offset) and offsets is not None
-    count = input.size(0) if offsets is None else offsets.size(0) - closed
+    count = input.size(0) if offsets is None else offsets.size(0) - int(closed)
     return Request(
         weight, input, offsets, weights, (mode, padding, closed, bool(scale_grad_by_freq)), (count,)
     )

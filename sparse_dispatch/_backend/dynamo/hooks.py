@@ -79,6 +79,7 @@ def _edits(backend: object) -> Iterator[Edit]:
             return inputs.input_variable(self, value)
         elif inputs.is_view_of_sparse(value) and _compiles_with(self.tx, backend):
             value = value.data.requires_grad_(value.requires_grad)
+            vars(self.tx.output).setdefault("sparse_dispatch_aliases", []).append(value)  # Dynamo's is weak
         return ragged.input_variable(original, self, value)
 
     # Only this backend's graphs hold a SparseTensor, so the next two need not ask who is compiling for that.
