@@ -26,7 +26,6 @@ from sparse_dispatch.lowering.kernels.select import runs_cpp
 from sparse_dispatch.lowering.passes.edges.forms import plain
 from sparse_dispatch.lowering.torch_internals import hint_of
 
-_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm")
 _CASTS = ("to", "type_as", "float", "contiguous")
 _IN_PLACE = {"imul": "mul", "itruediv": "div", "truediv": "div", "iadd": "add"}
 
@@ -72,7 +71,7 @@ IN_GRAPH = (attend,)
 def _as_matmul(node: Node) -> tuple[Any, Order, Any, Order, Order] | None:
     """It is (a.permute(first) @ b.permute(second)).permute(third)."""
     args: Any = node.args
-    if name_of(node) in _PRODUCTS and len(args) == 2 and not node.kwargs:
+    if name_of(node) in graphs.DENSE_PRODUCTS and len(args) == 2 and not node.kwargs:
         return (
             (args[0], None, args[1], None, None)
             if all(is_dense(x) and example_of(x).dim() > 1 for x in args)

@@ -25,7 +25,6 @@ from sparse_dispatch.lowering.torch_internals import hint_of
 
 SPARSE_FIRST, DENSE_FIRST = "(A @ X) @ W", "A @ (X @ W)"
 
-_PRODUCTS = ("matmul", "linalg_matmul", "mm", "spmm", "_sparse_mm")
 # In half precision, the other order's intermediate might overflow.
 _DTYPES = (torch.float32, torch.float64)
 
@@ -108,7 +107,9 @@ def _factors(node: Any) -> tuple[Any, ...] | None:
         return None
     if name_of(node) == "linear" and len(node.args) in (2, 3):
         return node.args[0], node.args[1], True, (*node.args, None)[2]
-    return (*node.args, False, None) if name_of(node) in _PRODUCTS and len(node.args) == 2 else None
+    return (
+        (*node.args, False, None) if name_of(node) in graphs.MATRIX_PRODUCTS and len(node.args) == 2 else None
+    )
 
 
 def _chain_ending_in(node: Node) -> _Chain | None:

@@ -24,7 +24,6 @@ from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.products import operands_of
 from sparse_dispatch._rules.sampled_products import dots_at
 
-_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm")
 _MASKINGS = ("mul", "multiply", "sparse_mask")
 _POINTWISE = frozenset(
     """
@@ -73,7 +72,7 @@ def _operands(node: Node) -> tuple[Node, Node] | None:
 
 def _is_product(node: Node) -> bool:
     matrices = [x for x in node.args if is_dense(x) and example_of(x).dim() > 1]
-    return name_of(node) in _PRODUCTS and len(matrices) == 2 and not node.kwargs
+    return name_of(node) in graphs.DENSE_PRODUCTS and len(matrices) == 2 and not node.kwargs
 
 
 def _is_pointwise(node: Node) -> bool:

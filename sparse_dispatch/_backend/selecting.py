@@ -15,8 +15,6 @@ from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch._rules import sorting
 from sparse_dispatch.lowering.torch_internals import ASSERT_SCALAR
 
-_PRODUCTS = ("matmul", "linalg_matmul", "mm", "spmm", "_sparse_mm")
-
 
 def topk_of_product(a: Any, b: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     return torch.return_types.topk(sorting.topk_of_product(a, b, k, dim % 2, largest))
@@ -36,7 +34,11 @@ def _assertions_from(node: Node) -> list[Node] | None:
 def _replaced_with(selection: Node) -> set[Node]:
     """The product and the assertions about it, if only the selection reads it."""
     product: Any = selection.args[0]
-    if not isinstance(product, Node) or graphs.name_of(product) not in _PRODUCTS or product.kwargs:
+    if (
+        not isinstance(product, Node)
+        or graphs.name_of(product) not in graphs.MATRIX_PRODUCTS
+        or product.kwargs
+    ):
         return set()
     factors = [*map(graphs.sparse_example, product.args)]
     others = [_assertions_from(user) for user in product.users if user is not selection]

@@ -100,7 +100,7 @@ def matrix_power(input: Any, n: int) -> Any:
 def _register_idle_dropout(name: str) -> None:
     @implements(name)
     def rule(input: Tensor, p: float = 0.5, training: bool = False, *, train: bool = False) -> Any:
-        return NotImplemented if training or train or not 0 <= p <= 1 else input
+        return input if p == 0 or (0 < p <= 1 and not (training or train)) else NotImplemented
 
 
 for _name in ("alpha_dropout", "feature_alpha_dropout", "feature_dropout"):

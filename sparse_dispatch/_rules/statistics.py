@@ -63,18 +63,21 @@ def cumsum(input: SparseTensor, dim: int, *, dtype: Any = None) -> Tensor:
     )
 
 
-def _stored_and_absent(a: SparseTensor) -> tuple[Tensor, Tensor]:
-    """All stored numbers, and how many zeros there are besides."""
+def _with_one_zero(a: SparseTensor) -> tuple[Tensor, Tensor]:
+    """The stored numbers and one more that stands for the absent ones, and how many those are.
+
+    If none is absent it repeats a stored number, so that it adds no value and keeps the range.
+    """
     values = coalesced(a)._stored.flatten()
-    return values, values.new_full((), a.numel() - values.size(0), dtype=torch.int64)
+    absent = values.new_full((), a.numel() - values.size(0), dtype=torch.int64)
+    extra = torch.cat([values, values.new_zeros(1)])[:1].masked_fill(absent > 0, 0)
+    return torch.cat([values, extra.masked_fill(extra.isnan(), 0)]), absent
 
 
 @reduction(torch.histc, "histc")
 def histc(input: SparseTensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
-    values, absent = _stored_and_absent(input.detach())  # type: ignore[arg-type]
-    # One more element stands for the zeros. If there are none, it repeats another, to keep the range.
-    extra = torch.cat([values, values.new_zeros(1)])[:1].masked_fill(absent > 0, 0)
-    values = torch.cat([values, extra])
+    values, absent = _with_one_zero(input.detach())  # type: ignore[arg-type]
+    extra = values[-1:]
     probe = torch.cat([values.amin(0, True), values.amax(0, True), extra])
     its_bin = torch.cat([probe, extra]).histc(bins, min, max) - probe.histc(bins, min, max)
     return (values.histc(bins, min, max).double() + (absent - 1) * its_bin.double()).to(input.dtype)
@@ -91,9 +94,8 @@ def unique(
     if dim is not None:
         return NotImplemented
     a: Any = coalesced(input.detach())  # type: ignore[arg-type]
-    values, absent = _stored_and_absent(a)
-    extra = torch.cat([values, values.new_zeros(1)])[:1].masked_fill(absent > 0, 0).nan_to_num(0)
-    found, inverse, counts = torch.cat([values, extra]).unique(return_inverse=True, return_counts=True)
+    values, absent = _with_one_zero(a)
+    found, inverse, counts = values.unique(return_inverse=True, return_counts=True)
     counts = counts.index_add(0, inverse[-1:], (absent - 1).view(1))
     is_there = counts > 0
     results = [found[is_there]]

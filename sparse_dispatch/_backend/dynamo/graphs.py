@@ -15,6 +15,10 @@ from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._embeddings.functional import LOOKUPS
 from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argument
 
+# As `name_of` gives them.
+DENSE_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm")
+MATRIX_PRODUCTS = ("matmul", "linalg_matmul", "mm", "spmm", "_sparse_mm")
+
 _STATIC = "_dynamo_static_input_type"
 _MAKERS = (sparsify, eye, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
