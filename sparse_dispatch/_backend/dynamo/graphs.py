@@ -19,6 +19,9 @@ from sparse_dispatch.lowering.torch_internals import leaves, writes_to_an_argume
 DENSE_PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm")
 MATRIX_PRODUCTS = ("matmul", "linalg_matmul", "mm", "spmm", "_sparse_mm")
 
+_COMPARISONS = {
+    f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}  # as torch 2.11 has them
 _STATIC = "_dynamo_static_input_type"
 _MAKERS = (sparsify, eye, *CONSTRUCTORS.values(), *LOOKUPS.values())
 
@@ -30,7 +33,7 @@ def sparse_example(node: object) -> SparseTensor | None:
 
 def name_of(node: Node) -> str:
     if node.op == "call_method":
-        return str(node.target)
+        return _COMPARISONS.get(str(node.target), str(node.target))
     module = getattr(node.target, "__module__", None) or ""
     is_known = node.op == "call_function" and module.partition(".")[0] in ("torch", "_operator")
     return getattr(node.target, "__name__", "") if is_known else ""

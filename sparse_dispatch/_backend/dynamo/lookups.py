@@ -45,7 +45,8 @@ def is_pure(node: Node) -> bool:
 
 def changes_mode(node: Node) -> bool:
     """Of a node that is not pure."""
-    return not any(map(graphs.is_dense, node.all_input_nodes)) and "check" not in graphs.name_of(node)
+    is_assertion = re.search("check|assert", graphs.name_of(node))
+    return not (is_assertion or any(map(graphs.is_dense, node.all_input_nodes)))
 
 
 def has_hidden_effects(node: Node) -> bool:
