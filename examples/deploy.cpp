@@ -1,6 +1,7 @@
 // Runs a package of a graph model, such as that of deploy.py, on a ring. It needs only libtorch.
 //
-//   g++ -std=c++20 examples/deploy.cpp -I$TORCH/include -L$TORCH/lib -Wl,-rpath,$TORCH/lib -ltorch_cpu -lc10 -o deploy
+//   LIBRARIES="-L$TORCH/lib -Wl,-rpath,$TORCH/lib,--no-as-needed -ltorch -ltorch_cpu -lc10"
+//   g++ -std=c++20 examples/deploy.cpp -I$TORCH/include $LIBRARIES -o deploy
 //   ./deploy gat.pt2 1000
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>

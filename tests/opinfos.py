@@ -38,6 +38,7 @@ SOLVES = {"linalg.solve", "linalg.solve_triangular", "triangular_solve", "linalg
 SOLVES |= {"logdet", "linalg.slogdet", "linalg.det"}
 # Where an absent entry meets a zero, an infinity or NaN, these give zero, and dense tensors NaN.
 ABSORBING = {
+    "addr",
     "div",
     "true_divide",
     "floor_divide",

@@ -153,7 +153,9 @@ class Region:
         if not self._may_repeat:
             return entries
         _, order, offsets = self._groups
-        is_last = torch.zeros_like(order, dtype=torch.bool).index_fill(0, order[offsets[1:] - 1], True)
+        is_last = torch.zeros_like(order, dtype=torch.bool).index_fill(
+            0, order[offsets.narrow(0, 1, offsets.size(0) - 1) - 1], True
+        )
         return entries.where(is_last[self._index_of(entries)])
 
     def placed(self, entries: Listing) -> Listing:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dispatch._core.autograd import values_of
 from sparse_dispatch._core.layout import Format
 from sparse_dispatch._core.listing import Listing
 from sparse_dispatch._core.operands import listed, shape_only
@@ -89,8 +90,10 @@ def matrix_power(input: Any, n: int) -> Any:
     if n < 0:
         return torch.linalg.matrix_power(torch.linalg.inv(input), -n)
     if n == 0:
-        ones = Listing.of(input.new_ones(input.shape[:-1]), input.dim() - 1).sparse(Format())
-        return ones.diag_embed()
+        ones = input.new_ones(input.shape[:-1])
+        if input.requires_grad:  # its gradient is zero, and not missing
+            ones = ones + values_of(input)[:0].sum()
+        return Listing.of(ones, input.dim() - 1).sparse(Format()).diag_embed()
     if n == 1:
         return input.clone()
     half = matrix_power(input, n // 2)

@@ -95,7 +95,10 @@ def unique(
         return NotImplemented
     a: Any = coalesced(input.detach())  # type: ignore[arg-type]
     values, absent = _with_one_zero(a)
-    found, inverse, counts = values.unique(return_inverse=True, return_counts=True)
+    ordered, order = values.sort()  # torch 2.11 traces `unique` with the wrong dtypes
+    starts = (ordered != ordered.roll(1)) | (torch.arange(order.size(0), device=a.device) == 0)
+    found, inverse = ordered[starts], order.scatter(0, order, starts.cumsum(0) - 1)
+    counts = torch.zeros_like(found, dtype=torch.int64).index_add(0, inverse, torch.ones_like(inverse))
     counts = counts.index_add(0, inverse[-1:], (absent - 1).view(1))
     is_there = counts > 0
     results = [found[is_there]]

@@ -58,7 +58,8 @@ def test_a_process_without_the_package_or_a_compiler(packaged, tmp_path):
 def test_the_cpp_caller(packaged, tmp_path):
     (case, path), root = packaged("gat"), Path(torch.__file__).parent
     source = Path(__file__).parents[2] / "examples" / "deploy.cpp"
-    flags = [f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]
+    flags = [f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"]
+    flags += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"]
     subprocess.run([*compiler(), "-std=c++20", source, *flags, "-o", tmp_path / "deploy"], check=True)
     printed = subprocess.check_output([tmp_path / "deploy", path, "100"], env={}, text=True)
     x, sources = torch.arange(1600.0).sin().view(100, 16), torch.arange(100)

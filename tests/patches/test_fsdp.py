@@ -177,5 +177,5 @@ def test_what_cannot_be_sharded_names_the_way_out(rank, size):
     layer = sd.wrap(Model(mesh := init_device_mesh("cpu", (size,))).pruned)
     with pytest.raises(NotImplementedError, match="cannot be flattened; use fully_shard"):
         FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
-    with pytest.raises(NotImplementedError, match="leave it whole on every rank, as fully_shard does"):
+    with pytest.raises(NotImplementedError, match=r"use distributed.ShardedMatrix|on torch 2\.11"):
         distribute_tensor(layer.weight.detach(), mesh, [Shard(0)])

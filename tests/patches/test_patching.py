@@ -166,7 +166,8 @@ def test_every_target_may_be_missing_and_every_warning_an_error():
                 owner, (*owners, name) = importlib.import_module(module), path.split(".")
                 for step in owners:
                     owner = getattr(owner, step)
-                deleted.append((owner, name, getattr(owner, name)))
+                value, bases = getattr(owner, name), getattr(owner, "__mro__", ())[1:]
+                deleted += [(x, name, value) for x in (owner, *[x for x in bases if vars(x).get(name) is value])]
         for owner, name, _ in deleted:
             delattr(owner, name)
 

@@ -102,7 +102,7 @@ def _in_one_pass(operands: Sequence[Tensor], columns: int) -> Product | None:
     if not kernel(*addresses, *map(address_of, (offsets, *arrays)), *sizes):
         return None
     total = int(offsets[-1])
-    ids, sums = (x.resize_(total) if 4 * total > 3 * terms else x[:total].clone() for x in arrays)
+    ids, sums = (x.resize_(total) if 4 * total > 3 * terms else x.narrow(0, 0, total).clone() for x in arrays)
     return offsets, ids, sums
 
 

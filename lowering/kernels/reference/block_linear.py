@@ -10,8 +10,8 @@ from sparse_dispatch.lowering.kernels.reference.chunks import chunks
 
 
 def block_products(left: Tensor, right: Tensor, acc: torch.dtype) -> Tensor:
-    """Autocast leaves a call with `out` alone."""
-    return torch.bmm(left.to(acc), right.to(acc), out=left.new_empty(0, dtype=acc))
+    with torch.autocast(left.device.type, enabled=False):
+        return torch.bmm(left.to(acc), right.to(acc))
 
 
 def block_linear(

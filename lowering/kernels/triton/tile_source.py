@@ -23,7 +23,12 @@ _LEAST_SIDE = 16  # of tl.dot
 @triton.jit
 def picked(x: tl.tensor, columns: tl.tensor, is_kept: tl.tensor) -> tl.tensor:
     ids = tl.broadcast_to(tl.minimum(columns, x.shape[1] - 1), (x.shape[0], columns.shape[1]))
-    return tl.where(is_kept, tl.gather(x, ids, 1), 0.0)
+    if x.shape[1] < 8:  # Triton 3.6 cannot compile a gather from fewer numbers than there are threads
+        is_it = ids[:, :, None] == tl.arange(0, x.shape[1])[None, None, :]
+        found = tl.sum(tl.where(is_it, x[:, None, :], 0.0), 2)
+    else:
+        found = tl.gather(x, ids, 1)
+    return tl.where(is_kept, found, 0.0)
 
 
 def _padded(width: int, least: int = 1) -> int:
@@ -121,7 +126,7 @@ class Source:
             address, mask = f"{output} + {columns}", f"{columns} < {width}"
             add = f"s{n} += tl.sum({self._zero_padded(term)}, 0, keep_dims=True)"
         elif kind in SCATTERS:
-            (how, axis), value = SCATTERS[kind], self._tile(term)
+            (how, axis), value = SCATTERS[kind], self._zero_padded(term)
             address, mask = self._row(output, f"id_{AXES[axis]}", width)
             if how == "max":  # which compares bits, so that only a NaN without a sign wins
                 value = f"tl.where({value} == {value}, {value}, float('nan'))"

@@ -19,12 +19,20 @@ from sparse_dispatch._export.native import substitutes
 
 _PREFIX = f"{lowering.__name__}."
 _SHARED = ("errors", "ir", "sources")  # they never see a symbol
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.LShift: "lshift"}
 _copies: dict[str, ModuleType] = {}
 _lock = threading.RLock()
 
 
 class _ForSymbols(ast.NodeTransformer):
-    """A symbol has no `bit_length`, and no digits to group."""
+    """A symbol has no `bit_length` and no digits to group. On torch 2.11, some of its arithmetic fails."""
+
+    def visit_BinOp(self, operation: ast.BinOp) -> ast.AST:
+        self.generic_visit(operation)
+        if (name := _ARITHMETIC.get(type(operation.op))) is None:
+            return operation
+        arguments = [ast.Constant(name), operation.left, operation.right]
+        return ast.copy_location(ast.Call(ast.Name("arithmetic", ast.Load()), arguments, []), operation)
 
     def visit_Call(self, call: ast.Call) -> ast.AST:
         self.generic_visit(call)

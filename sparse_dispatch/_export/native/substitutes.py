@@ -4,6 +4,7 @@ import array
 import builtins
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -87,6 +88,14 @@ def _bit_length(x: Any) -> Any:
     return path.number(f"bit_length({expression(x)})", 0, path.in_example(x).bit_length())
 
 
+def _arithmetic(name: str, a: Any, b: Any) -> Any:
+    if isinstance(a, torch.SymInt) or isinstance(b, torch.SymInt):
+        a, b = (int(x) if isinstance(x, bool) else x for x in (a, b))
+    if name == "lshift" and isinstance(b, torch.SymInt):
+        return a * 2**b
+    return getattr(operator, name)(a, b)
+
+
 def _index_dtype(largest: Any) -> torch.dtype:
     if surely(largest >= 2**31):
         return torch.int64
@@ -149,6 +158,7 @@ BUILTINS = vars(builtins) | {
     "min": _without_branching(min, torch.sym_min),
     "max": _without_branching(max, torch.sym_max),
     "bit_length": _bit_length,
+    "arithmetic": _arithmetic,
 }
 
 # Of other packages.

@@ -6,6 +6,7 @@ import torch
 import sparse_dispatch as sd
 from sparse_dispatch.lowering.kernels import build
 from sparse_dispatch.lowering.kernels.cpu import hot, sampled_dot, segment_reduce
+from sparse_dispatch.lowering.kernels.cpu.scatter_product import suits_scattering
 from support import FLOATS, close, dense64, sparse
 
 
@@ -47,7 +48,7 @@ def operands(width, dtype):
 def test_no_bit_changes_when_a_call_proves_hot(asked, width, dtype):
     a, x, grad = operands(width, dtype)
     cold, _, specialised = (step(a, x, grad) for _ in range(3))
-    assert len(hot._hot) == 3
+    assert len(hot._hot) == 3 - suits_scattering(5000, a._nnz(), grad, "csc")  # which has no general form
     assert all(map(torch.equal, cold, specialised))
     close(cold[0], dense64(a) @ x.double(), dtype)
     close(cold[1], dense64(a).T @ grad.double(), dtype)
