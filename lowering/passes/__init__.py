@@ -14,6 +14,7 @@ from sparse_dispatch.lowering.passes.pack_layers import pack_layers
 from sparse_dispatch.lowering.passes.prepare_indices import prepare_indices
 from sparse_dispatch.lowering.passes.scatter_in_place import scatter_in_place
 from sparse_dispatch.lowering.passes.tiles import fuse_tiles
+from sparse_dispatch.lowering.passes.workarounds.broadcast_outer_products import broadcast_outer_products
 from sparse_dispatch.lowering.passes.workarounds.keep_overwritten import keep_overwritten
 from sparse_dispatch.lowering.passes.workarounds.leave_to_aten import leave_to_aten
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import name_sizes
@@ -24,6 +25,7 @@ from sparse_dispatch.lowering.passes.workarounds.unalias_index_put import unalia
 from sparse_dispatch.lowering.passes.zeros import ZERO_PASSES
 
 JOINT_PASSES = (
+    broadcast_outer_products,
     gather_masked_rows,
     group_products,
     move_products,

@@ -128,7 +128,8 @@ def look_up(plan: Plan, tensors: Sequence[Tensor], places: dict[int, Place], res
     output, count = results.outputs[0], len(plan.features)
     usual = statistics.median_high(places[number].width for number in range(count))
     columns = triton.next_power_of_2(min(max(usual, 1), _MOST_COLUMNS))
-    tile, programs = min(_TILE_ELEMENTS // columns, _MOST_BAGS), 0
+    has_max = any(feature.mode == "max" for feature in plan.features)  # its winners take registers too
+    tile, programs = min(_TILE_ELEMENTS // columns, _MOST_BAGS) >> has_max, 0
     words = array.array("q", fields_of(plan, tensors, places, results))
     for number in range(count):
         words.append(programs)
@@ -142,7 +143,7 @@ def look_up(plan: Plan, tensors: Sequence[Tensor], places: dict[int, Place], res
         results.scales,
         DTYPE=getattr(tl, name_of(output.dtype)),
         ACC=ACCUMULATORS[accumulation_dtype(output.dtype)],
-        HAS_MAX=any(feature.mode == "max" for feature in plan.features),
+        HAS_MAX=has_max,
         BAGS=tile,
         COLUMNS=columns,
         **ASSERTING,

@@ -2,13 +2,14 @@
 
 Inductor's faults: it writes out of bounds for a boolean `add` with `alpha`. It fails to compile `index` of an
 empty tensor, a `reshape` that is empty only by its symbols, and a `bmm` whose sizes depend on the data.
+Before torch 2.13 it also fails on the CPU to compile `index` of a transposed tensor.
 """
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from sparse_dispatch.lowering.passes.edges.forms import is_tensor, shape_of, value_of
+from sparse_dispatch.lowering.passes.edges.forms import is_tensor, plain, shape_of, value_of
 from sparse_dispatch.lowering.torch_internals import CALLS_ATEN
 
 aten = torch.ops.aten
@@ -37,7 +38,21 @@ def _multiplies_unknown_sizes(node: Node) -> bool:
     )
 
 
-_FAULTS = (_scales_booleans, _indexes_nothing, _reshapes_nothing, _multiplies_unknown_sizes)
+def _indexes_a_transpose(node: Node) -> bool:
+    """It would transpose a tile before it has read the index."""
+    if node.target is not aten.index.Tensor or torch.__version__ >= "2.13":
+        return False
+    source = value_of(node.all_input_nodes[0])
+    return source.is_cpu and 1 in map(plain, source.stride()[:-1]) and plain(source.stride(-1)) != 1
+
+
+_FAULTS = (
+    _indexes_a_transpose,
+    _scales_booleans,
+    _indexes_nothing,
+    _reshapes_nothing,
+    _multiplies_unknown_sizes,
+)
 
 
 def leave_to_aten(graph: Graph) -> None:

@@ -150,7 +150,7 @@ return (sub, primals_2, prepare_default, prepare_default_1, getitem_2, primals_1
         (lambda y, other: other.t() + y, (8, 4)),
         (lambda y, other: y + other.double(), (8,)),
         (lambda y, other: y * other.long(), (8,)),
-        (lambda y, other: y.sin() + other, (8,)),
+        (lambda y, other: y.atan() + other, (8,)),
     ],
     ids=["larger result", "transposed result", "wider operand", "integer operand", "unknown operation"],
 )
