@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, cpu_vec_isa
+from torch._inductor import config, cpu_vec_isa, ir
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InductorError
@@ -50,6 +50,11 @@ def _operand(x: Any) -> Operand:
     return Operand(x.get_dtype(), [*map(_simplified, x.get_size())], [*map(_simplified, x.get_stride())])
 
 
+def _is_its_own_result(call: Any) -> bool:
+    """From torch 2.14, a call that returns one tensor lists no outputs."""
+    return not call.outputs and isinstance(call.layout, ir.Layout)
+
+
 def _recorded(call: Any) -> tuple[Function, list[Any]]:
     """And the inputs of the call, in the order in which the function takes them."""
     name = call.op_overload.name().partition("::")[2]
@@ -61,7 +66,7 @@ def _recorded(call: Any) -> tuple[Function, list[Any]]:
     if (run := implementation_of(name)) is None:
         raise _NeedsPython(f"package: {name} serves training, and a package only inference")
     try:
-        function = record(name, run, arguments, len(call.outputs), _Examples())
+        function = record(name, run, arguments, len(call.outputs) + _is_its_own_result(call), _Examples())
     except Exception as error:
         raise _NeedsPython(
             f"package: the operator {name} cannot run without Python: {error}. Only numbers of rows and "
@@ -74,7 +79,10 @@ def _generate(call: Any, function: Function, inputs: list[Any], wrapper: Any) ->
     wrapper.header.writeline(f"{function.declaration};")
     call.cpp_kernel_name = function.name
     arguments = [*(x.codegen_reference() for x in inputs), *map(cexpr, function.symbols)]
-    wrapper.generate_c_shim_fallback_kernel(call, arguments)
+    if _is_its_own_result(call):
+        wrapper.generate_c_shim_extern_kernel_alloc(call, arguments)
+    else:
+        wrapper.generate_c_shim_fallback_kernel(call, arguments)
     call.codegen_unbacked_symbol_defs(wrapper)
 
 
