@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._functorch.config
 
 import gpu_machine
 import quick
@@ -22,6 +23,7 @@ def needs_no_optional_package(config):
 
 
 def pytest_configure(config):
+    torch._functorch.config.error_on_custom_op_aliasing = True  # as users have it wherever CI is set
     if hasattr(config, "workerinput"):  # workers must collect the same, even if a commit is made meanwhile
         config.option.sample_seed = config.workerinput["sample_seed"]
     elif config.option.quick and config.option.sample_seed is None:

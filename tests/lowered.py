@@ -12,6 +12,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from sparse_dispatch._backend import inductor
+from sparse_dispatch._backend.dynamo import graphs
 from sparse_dispatch.lowering import passes
 
 
@@ -41,11 +43,14 @@ class Lowered:
         def partition(module, *args, **options):
             return min_cut_rematerialization_partition(self._rewrite(module), *args, **options)
 
+        table = select_decomp_table()
+        if graphs.has_complex_tensors(graph):  # as the backend does
+            table = {op: rule for op, rule in table.items() if op not in inductor._ADDITIONS}
         return aot_autograd(
             fw_compiler=lambda module, _: make_boxed_func(module),
             inference_compiler=lambda module, _: make_boxed_func(self._rewrite(module)),
             partition_fn=partition,
-            decompositions=select_decomp_table(),
+            decompositions=table,
             keep_inference_input_mutations=True,
         )(graph, inputs)
 

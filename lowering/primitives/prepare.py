@@ -35,7 +35,10 @@ def _implementation(
     arguments = flat, size, nnz, form == OFFSETS, name, form == WRAPPING_IDS
     axis = axis_of(*arguments) if may_keep else checked_axis(*arguments, wait=False)
     axis = as_offsets(axis) if form == SORTED_IDS else axis
-    return owned_with(axis, axis.stored_as(dtype)) if may_keep else axis.stored_as(dtype)
+    checked = axis.stored_as(dtype)
+    if may_keep and checked.data_ptr() == indices.data_ptr():  # an operator must not return its operand
+        checked = axis.derive("copy", axis, checked.clone)
+    return owned_with(axis, checked) if may_keep else checked
 
 
 def _fake(indices: Tensor, form: str, size: int, nnz: int, name: str, dtype: torch.dtype, _: bool) -> Tensor:

@@ -7,6 +7,8 @@ import time
 import traceback
 import warnings
 
+import torch._functorch.config
+
 from fuzz.dense import check_dense
 from fuzz.programs import MODES, check
 from fuzz.writes import check_writes
@@ -24,6 +26,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse (... tensor support|invariant checks)|.*complex operators")
+    torch._functorch.config.error_on_custom_op_aliasing = True
     failures, runs = 0, list(itertools.product(options.kinds, options.modes))
     for kind, mode in runs:
         deadline, count = time.monotonic() + 60 * options.minutes / len(runs), 0

@@ -86,6 +86,8 @@ def is_ours(x, depth=4):
         parts = [*x, *dict.values(x)]
     elif issubclass(kind, list | set | tuple):
         parts = list(x)
+    elif kind.__name__ == "Method":  # an entry of Dynamo's tables, from torch 2.14
+        parts = [x.handler]
     elif kind in (types.MethodType, staticmethod, classmethod):
         parts = [x.__func__]
     return str(module).startswith("sparse_dispatch") or (

@@ -226,3 +226,10 @@ def test_gather_with_a_sparse_gradient(fresh_compiler):
             compiled(lambda x: x.gather(1, index, sparse_grad=True))(x)
     assert x.grad.is_sparse
     close(x.grad, 3 * ones)
+
+
+def test_prepared_indices_are_not_the_inputs_own_memory(fresh_compiler):
+    a, x = sparse(6, 5, kind="csr"), torch.randn(5, 3)
+    narrow = torch.sparse_csr_tensor(a.crow_indices().int(), a.col_indices().int(), a.values(), a.shape)
+    with without_inductor():
+        agree(compiled(lambda a, x: a @ x), narrow, x, oracle=torch.matmul, wrap=lambda t: sd.wrap(t).clone())
