@@ -146,6 +146,7 @@ CASES = {
         "a_complex_sum_into_an_empty_dense_tensor": 0,
         "a_batched_product_whose_size_depends_on_the_data": 0,
         "a_shape_that_is_empty_only_by_its_symbols": 0,
+        "an_operand_that_is_empty_only_by_its_symbols": 0,
         "complex_sums_of_empty_and_expanded_tensors": 0,
     },
     "lookups": {

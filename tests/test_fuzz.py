@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sparse_dispatch as sd
+from fuzz import programs
 from fuzz.programs import check
 from fuzz.writes import check_writes
 
@@ -35,8 +36,10 @@ def test_lowered_writes(seed):
     check_writes("lowered", seed)
 
 
-def test_a_constant_whose_size_depends_on_the_data():
-    check("compiled", 30049)  # a kron of blocks, in which Inductor must not fold it
+def test_a_constant_whose_size_depends_on_the_data(monkeypatch):
+    later = ("gather", "pad", "scan", "order")  # with these steps, the seed would draw another program
+    monkeypatch.setattr(programs, "NAMES", [name for name in programs.NAMES if name not in later])
+    check("compiled", 30049)  # a block_diag of blocks, in which Inductor must not fold it
     assert torch._inductor.config.joint_graph_constant_folding
 
 

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from sparse_dispatch.lowering.passes.edges.forms import is_tensor, plain, shape_of, value_of
-from sparse_dispatch.lowering.torch_internals import CALLS_ATEN
+from sparse_dispatch.lowering.torch_internals import CALLS_ATEN, hint_of
 
 aten = torch.ops.aten
 
@@ -28,7 +28,9 @@ def _indexes_nothing(node: Node) -> bool:
 
 def _reshapes_nothing(node: Node) -> bool:
     """It fails if the new shape is empty only by the values of its symbols."""
-    return node.target is aten.reshape.default and 0 in shape_of(node.args[0]) and 0 not in shape_of(node)
+    if node.target is not aten.reshape.default or 0 in shape_of(node):
+        return False
+    return 0 in map(hint_of, value_of(node.all_input_nodes[0]).shape)
 
 
 def _multiplies_unknown_sizes(node: Node) -> bool:

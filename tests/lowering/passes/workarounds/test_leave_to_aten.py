@@ -38,3 +38,9 @@ def test_a_batched_product_whose_size_depends_on_the_data():
 def test_a_shape_that_is_empty_only_by_its_symbols():
     function = compiled(lambda x, step: x.reshape(len(x) * ((step - 1) // step)) + 1, dynamic=True)
     assert function(torch.ones(2, 1, 0), 2).shape == (0,)
+
+
+def test_an_operand_that_is_empty_only_by_its_symbols():
+    function = compiled(lambda a, key: a.tril(-1).flip(3, 0, 2)[key], dynamic=True)
+    key = torch.tensor([[0], [1], [1]]), slice(2, 3, 1), -1, slice(-1, -1, 2)
+    assert function(torch.eye(3)[:2].view(2, 1, 1, 3).to_sparse_csc(), key).shape == (3, 1, 0, 0)
