@@ -26,8 +26,9 @@ fuzz: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(MINUTES)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
+# The compiler would take several times as long under it.
 test-sanitize: $(VENV)/.test
-	CXX="g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	CXX="env -u LD_PRELOAD g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(BIN)/python -m pytest -q --capture=sys -k "not (interpreter or compiled or wide_vectors)" tests/test_malformed.py \
 		tests/embeddings/test_lookup.py \

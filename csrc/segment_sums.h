@@ -23,6 +23,7 @@ struct SegmentSums {
   static constexpr bool kWeighted = !std::is_void_v<typename Config::Weight>;
   static constexpr bool kOrdered = !std::is_void_v<Order>;
   static constexpr int kAhead = 16;  // entries between a prefetch and its use
+  static constexpr int kWindow = 2048;  // entries, and rows, of a single column that are summed together
   static constexpr int kWide = __BIGGEST_ALIGNMENT__ / sizeof(Acc);
   using V = Vec<Acc, kLanes>;
   using Wide = Vec<Acc, kWide>;
@@ -62,12 +63,13 @@ struct SegmentSums {
   }
 
   // Checking a caller's own index here costs less than comparing it with a checked copy.
+  SD_INLINE bool is_in_range(int64_t k) const {
+    if constexpr (kIndexed) return uint64_t(int64_t(index[k])) < uint64_t(x_rows);
+    return true;
+  }
+
   SD_INLINE int64_t source_of(int64_t k) const {
-    if constexpr (kIndexed) {
-      const int64_t id = index[k];
-      if (__builtin_expect(uint64_t(id) < uint64_t(x_rows), 1)) return id;
-      return refuse();
-    }
+    if constexpr (kIndexed) return __builtin_expect(is_in_range(k), 1) ? index[k] : refuse();
     return k;
   }
 
@@ -146,43 +148,78 @@ struct SegmentSums {
     }
   }
 
-  // Calls emit(row, sums, column) for these rows. With one column, a loop for each row would spend its time on
-  // mispredicted branches. So terms are computed a window at a time, and a short row is one masked vector.
+  // The first `count` of these terms, up to kCount vectors of them. It reads that many in any case.
+  template <int kCount>
+  static SD_INLINE Wide leading(const Acc* terms, int64_t count) {
+    static constexpr struct Masks {
+      Mask bits[2 * kCount * kWide] = {};
+      constexpr Masks() {
+        for (int i = 0; i < kCount * kWide; ++i) bits[i] = -1;
+      }
+    } kMasks;
+    const Mask* mask = kMasks.bits + kCount * kWide - min<int64_t>(count, kCount * kWide);
+    const auto kept = [&](int at) SD_INLINE_LAMBDA {
+      return bit_cast<Wide>(bit_cast<Vec<Mask, kWide>>(load<Acc, kWide>(terms + at)) & load_bits<Mask, kWide>(mask + at));
+    };
+    Wide sum = kept(0);
+#pragma GCC unroll 4
+    for (int v = 1; v < kCount; ++v) sum += kept(v * kWide);
+    return sum;
+  }
+
+  // With one column, a loop for each row would spend its time on mispredicted branches. So all terms of these
+  // rows come first, then the start of each row without a branch, and last the rest of the longer ones.
+  [[gnu::noinline]] void sum_window(int64_t first_row, int64_t count, Acc* __restrict sums) const {
+    Acc terms[kWindow + 4 * kWide];
+    const auto* __restrict bounds = offsets + first_row;
+    const int64_t start = bounds[0], end = bounds[count];
+    const SegmentSums self = *this;  // which stays in registers
+    int64_t k = start;
+    for (; k + 16 <= end; k += 16) {
+      // These are read once, and should not push x out of the cache.
+      if constexpr (kIndexed) __builtin_prefetch(self.index + k + 512, 0, 0);
+      if constexpr (kWeighted && !kOrdered) __builtin_prefetch(self.weights + k + 512, 0, 0);
+#pragma GCC unroll 16
+      for (int i = 0; i < 16; ++i) {
+        if (__builtin_expect(!self.is_in_range(k + i), 0)) goto one_by_one;  // a check that rejoins is slower
+        terms[k - start + i] = self.term(k + i);
+      }
+    }
+  one_by_one:
+    for (; k < end; ++k) terms[k - start] = self.term(k);
+    std::memset(terms + end - start, 0, 4 * kWide * sizeof(Acc));
+
+    int longer[kWindow], longer_count = 0;
+    for (int row = 0; row < count; ++row) {
+      const int64_t length = bounds[row + 1] - bounds[row];
+      sums[row] = sum_lanes<Acc, kWide>(leading<2>(terms + bounds[row] - start, length));
+      longer[longer_count] = row;
+      longer_count += length > 2 * kWide;
+    }
+    for (int i = 0; i < longer_count; ++i) {
+      const int64_t row = longer[i], stop = bounds[row + 1];
+      Wide sum{};
+      k = bounds[row] + 2 * kWide;
+      do sum += leading<4>(terms + k - start, stop - k);
+      while ((k += 4 * kWide) < stop);
+      sums[row] += sum_lanes<Acc, kWide>(sum);
+    }
+  }
+
+  // Calls emit(row, sums, column) for these rows.
   template <class Emit>
   SD_INLINE void sum_rows(int64_t first_row, int64_t end_row, const Emit& emit) const {
-    constexpr int kWindow = 1024;
-    Acc terms[kTile == 1 ? kWindow + 2 * kWide : 1] = {};
-    Mask masks[4 * kWide] = {};  // those from 2 * kWide - n on keep the first n lanes
-    for (int i = 0; i < 2 * kWide; ++i) masks[i] = -1;
-    for (int64_t row = first_row, start = 0, filled = 0; row < end_row; ++row) {
-      const int64_t begin = offsets[row], end = offsets[row + 1];
-      if (kTile > 1 || end - begin > kWindow) {
+    for (int64_t row = first_row; row < end_row;) {
+      if (kTile > 1 || offsets[row + 1] - offsets[row] > kWindow) {
         sum_row(row, [&](auto sum, int64_t column) SD_INLINE_LAMBDA { emit(row, sum, column); });
+        ++row;
       } else if constexpr (kTile == 1) {
-        if (end > filled) {
-          const int64_t kept = filled > begin ? filled - begin : 0;
-          if (kept) std::memmove(terms, terms + begin - start, kept * sizeof(Acc));
-          start = begin, filled = min<int64_t>(begin + kWindow, offsets[end_row]);
-          int64_t k = begin + kept;
-          for (; k + 16 <= filled; k += 16) {
-            // These are read once, and should not push x out of the cache.
-            if constexpr (kIndexed) __builtin_prefetch(index + k + 512, 0, 0);
-            if constexpr (kWeighted && !kOrdered) __builtin_prefetch(weights + k + 512, 0, 0);
-#pragma GCC unroll 16
-            for (int i = 0; i < 16; ++i) terms[k - start + i] = term(k + i);
-          }
-          for (; k < filled; ++k) terms[k - start] = term(k);
-        }
-        Wide sum{};
-        int64_t k = begin;
-        do {
-          const Mask* mask = masks + 2 * kWide - min<int64_t>(end - k, 2 * kWide);
-          const auto kept = [&](int at) SD_INLINE_LAMBDA {
-            return bit_cast<Wide>(bit_cast<Vec<Mask, kWide>>(load<Acc, kWide>(terms + k - start + at)) & load_bits<Mask, kWide>(mask + at));
-          };
-          sum += kept(0) + kept(kWide);
-        } while ((k += 2 * kWide) < end);
-        emit(row, V{sum_lanes<Acc, kWide>(sum)}, 0);
+        const int64_t count = first_false(1, min<int64_t>(end_row - row, kWindow), [&](int64_t n) {
+          return offsets[row + n + 1] - offsets[row] <= kWindow;
+        });
+        Acc sums[kWindow];
+        sum_window(row, count, sums);
+        for (int64_t i = 0; i < count; ++i) emit(row++, V{sums[i]}, 0);
       }
     }
   }

@@ -158,3 +158,13 @@ matmul: the operands must be at least 1-D, not 2-D and 0-D
 addmm: shapes (3,) and (3, 2) do not broadcast; dimension 1 has sizes 3 and 2
 addmm: a torch.float16 tensor cannot be added to a torch.float32 product""",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_vector_and_rows_around_the_lengths_of_windows(dtype):
+    lengths = [*range(70), *[0] * 2100, 2047, 1, 2048, 2049, 5000, *[1] * 2100, 3]
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    ids, values = torch.randint(50, (sum(lengths),)), torch.randn(sum(lengths), dtype=dtype)
+    values[offsets[20]] = torch.nan  # which must stay in its row
+    a, x = torch.sparse_csr_tensor(offsets, ids, values, (len(lengths), 50)), torch.randn(50, dtype=dtype)
+    close(sd.wrap(a) @ x, dense64(a) @ x.double())
