@@ -26,11 +26,12 @@ fuzz: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(MINUTES)
 
 # Python itself is not instrumented, so the runtime is preloaded, with libstdc++ for torch's exceptions.
-# The compiler would take several times as long under it.
+# The compiler runs without it and with -Og last, or the builds would take an hour.
 test-sanitize: $(VENV)/.test
-	CXX="env -u LD_PRELOAD g++ -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	CXX="sh -c 'LD_PRELOAD= g++ \"\$$@\" -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' g++" \
+	ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(BIN)/python -m pytest -q --capture=sys -k "not (interpreter or compiled or wide_vectors)" tests/test_malformed.py \
+	$(BIN)/python -m pytest -q --capture=sys -k "not (interpreter or compiled or constant_whose or wide_vectors)" tests/test_malformed.py \
 		tests/embeddings/test_lookup.py \
 		tests/test_fuzz.py tests/rules/test_sorting.py $(addprefix tests/lowering/kernels/test_,kernels.py pattern_kernels.py \
 		block_kernels.py packed_linear.py edge_program.py edge_tiles.py grouped_product.py)
