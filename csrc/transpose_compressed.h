@@ -25,6 +25,29 @@ struct TransposeCompressed {
 
   int64_t first_entry(int64_t task) const { return in.offsets[rows] * task / tasks; }
 
+  // Turns the counts into places, and writes the offsets. A wide matrix has more counts than entries, so the
+  // threads share ranges of ids, whose first offsets are found beforehand.
+  void scan_counts() const {
+    const int64_t ranges = task_count(tasks * length, 1 << 16, tasks);
+    const auto first_id = [&](int64_t range) { return length * range / ranges; };
+    parallel_for(ranges - 1, tasks, [&](int64_t range) {
+      Index total = 0;
+      for (int64_t task = 0; task < tasks; ++task)
+        for (int64_t id = first_id(range), end = first_id(range + 1); id < end; ++id) total += cursors[task * length + id];
+      out.offsets[first_id(range + 1)] = total;
+    });
+    out.offsets[0] = 0;
+    for (int64_t range = 1; range < ranges; ++range) out.offsets[first_id(range)] += out.offsets[first_id(range - 1)];
+    parallel_for(ranges, tasks, [&](int64_t range) {
+      Index start = out.offsets[first_id(range)];
+      for (int64_t id = first_id(range), end = first_id(range + 1); id < end; ++id) {
+        out.offsets[id] = start;
+        for (int64_t task = 0; task < tasks; ++task) start += exchange(cursors[task * length + id], start);
+      }
+    });
+    out.offsets[length] = in.offsets[rows];
+  }
+
   // False if an index is out of range.
   bool run() const {
     bool valid = true;
@@ -37,14 +60,9 @@ struct TransposeCompressed {
       }
     });
     if (!valid) return false;
-    Index start = 0;
-    for (int64_t id = 0; id < length; ++id) {
-      out.offsets[id] = start;
-      for (int64_t task = 0; task < tasks; ++task) start += exchange(cursors[task * length + id], start);
-    }
-    out.offsets[length] = start;
-    advise_huge_pages(out.ids, start * sizeof *out.ids);
-    advise_huge_pages(out.values, start * sizeof *out.values);
+    scan_counts();
+    advise_huge_pages(out.ids, in.offsets[rows] * sizeof *out.ids);
+    advise_huge_pages(out.values, in.offsets[rows] * sizeof *out.values);
     parallel_for(tasks, tasks, [&](int64_t task) {
       const Matrix from = in, to = out;
       Index* cursor = cursors + task * length;

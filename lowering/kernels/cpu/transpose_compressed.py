@@ -9,8 +9,6 @@ from sparse_dispatch.lowering.kernels.build import Kernel, build
 from sparse_dispatch.lowering.kernels.cpu.config import address_of, declarations
 from sparse_dispatch.lowering.kernels.index_checks import checked_offsets
 
-_LEAST_TO_SORT = 1 << 17
-
 
 @functools.cache
 def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
@@ -20,12 +18,10 @@ def _kernel(index: torch.dtype, value: torch.dtype) -> Kernel | None:
 def transpose_compressed(
     offsets: Tensor, ids: Tensor, values: Tensor, length: int, index: torch.dtype, places: Tensor | None
 ) -> list[Tensor] | None:
-    """The offsets, ids and values of the `length` rows across. None if it should not, or an index is bad."""
+    """The offsets, ids and values of the `length` rows across. None if an index is bad, or with no kernel."""
     rows, nnz = len(offsets) - 1, len(ids)
-    threads = torch.get_num_threads()
-    tasks = min(threads, 1 + nnz // (length + 4096))  # so that the counts stay few
-    if nnz > _LEAST_TO_SORT and 4 * tasks <= threads:  # a sort has more to do, but uses every thread
-        return None
+    # Each task has a count for every row across, so this makes about four counts an entry at most.
+    tasks = min(torch.get_num_threads(), 1 + 4 * nnz // (length + 16384))
     if (kernel := _kernel(index, values.dtype)) is None:
         return None
     source = (

@@ -193,3 +193,14 @@ def test_groupings_of_short_and_long_lists(size, count, in_order):
     assert axis.longest_group == max(lengths.tolist(), default=0)
     assert axis.in_order == (order is None) == torch.equal(ids, ids.sort().values)
     assert order is None or torch.equal(order.long(), ids.argsort(stable=True))
+
+
+@pytest.mark.parametrize("columns", [1, 3000, 70_001, 900_000])
+def test_threads_share_a_transpose_however_wide(columns, threads):
+    ids = torch.stack([skewed(300, 400_000), columns - 1 - skewed(columns, 400_000)])
+    a = torch.sparse_coo_tensor(ids, torch.randn(400_000), (300, columns)).coalesce()
+    expected = scipy.sparse.csc_array((a.values().numpy(), tuple(a.indices().numpy())), a.shape)
+    found = sd.wrap(a.to_sparse_csr()).to_sparse_csc()
+    assert found.ccol_indices().tolist() == expected.indptr.tolist()
+    assert found.row_indices().tolist() == expected.indices.tolist()
+    assert found.values().tolist() == expected.data.tolist()
