@@ -1,6 +1,5 @@
 """The operators of PyTorch's OpInfo database that have a rule, and their check against dense float64."""
 
-import math
 import warnings
 from unittest import mock
 
@@ -75,10 +74,6 @@ def _needs_singular_values(op, sample):
 
 def _falls_back(op, sample):
     options = sample.kwargs
-    if op.name == "cdist":
-        return sample.args[1] == math.inf
-    if op.name == "unique":
-        return options.get("dim") is not None
     if op.name == "nn.functional.embedding":
         return any(map(options.get, ("max_norm", "scale_grad_by_freq", "sparse")))
     if op.name == "repeat_interleave":

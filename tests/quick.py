@@ -36,7 +36,12 @@ CASES = {
         "numbers_dense_and_sparse_values": 3,
         "batched_and_hybrid": 2,
     },
-    "at_scale": {"compiled": 2, "summaries_through_inductor": 0, "equal_rows_are_no_distance_apart": 2},
+    "at_scale": {
+        "compiled": 2,
+        "summaries_through_inductor": 0,
+        "unique_rows_compiled": 0,
+        "equal_rows_are_no_distance_apart": 2,
+    },
     "attention": {"dtypes": 1, "layouts": 2, "compiled": 0, "masks_broadcast": 3},
     "batching": {"what_is_batched": 6, "unlike_tables": 0, "steps_on_unread_gradients_on_a_gpu": 0},
     "block_kernels": {"block_shapes": 8, "tiles_of_samples": 4, "dtypes": 4},

@@ -14,6 +14,7 @@ from sparse_dispatch._core.registry import implements
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.reductions import root
 from sparse_dispatch._rules.shared.broadcast import lifted
+from sparse_dispatch._rules.shared.chebyshev import chebyshev_distances
 from sparse_dispatch._rules.shared.elementwise import as_dense, result_shape
 from sparse_dispatch.lowering.dtypes import accumulation_dtype
 from sparse_dispatch.lowering.errors import OperandError
@@ -35,12 +36,18 @@ def _sums_of_powers(x: Tensor, p: float) -> Tensor:
     return values.new_zeros(x.size(0)).index_add(0, row, _powers(values, p))
 
 
+def _matches(x: Tensor, y: Tensor) -> tuple[Listing, Listing, Tensor, Tensor]:
+    """The entries of both, and the pairs of them that lie in one column."""
+    left, right = (Listing.of(coalesced(t) if isinstance(t, SparseTensor) else t, 2) for t in (x, y))
+    i, j = match(left.ids[1:], right.ids[1:], left.shape[1:])
+    return left, right, i, j
+
+
 def _overlaps(x: Tensor, y: Tensor, p: float) -> Tensor:
     """What the columns that two rows share take away from the sum of their own powers."""
     if p == 2:
         return 2 * as_dense(x @ y.t())  # type: ignore[no-any-return]
-    left, right = (Listing.of(coalesced(t) if isinstance(t, SparseTensor) else t, 2) for t in (x, y))
-    i, j = match(left.ids[1:], right.ids[1:], left.shape[1:])
+    left, right, i, j = _matches(x, y)
     a, b = take_rows(left.values, i), take_rows(right.values, j)
     terms = _powers(a, p) + _powers(b, p) - _powers(a - b, p)
     return terms.new_zeros(x.size(0), y.size(0)).index_put((left.ids[0][i], right.ids[0][j]), terms, True)
@@ -48,6 +55,8 @@ def _overlaps(x: Tensor, y: Tensor, p: float) -> Tensor:
 
 def _between_rows(x: Tensor, y: Tensor, p: float) -> Tensor:
     require_room("cdist", f"{x.size(0)} x {y.size(0)} distances", x.size(0) * y.size(0) * 32, x.device)
+    if math.isinf(p):
+        return chebyshev_distances(*_matches(x, y))
     apart = _sums_of_powers(x, p)[:, None] + _sums_of_powers(y, p)
     sums = apart - _overlaps(x, y, p)
     i, j = true_positions(~(sums >= _CANCELLED * apart)).unbind()
@@ -66,8 +75,6 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> A
             f"cdist: needs one floating-point dtype and p >= 0, not {x1.dtype}, {x2.dtype} and {p}"
         )
     same_device("cdist", x1, x2)
-    if math.isinf(p):
-        return NotImplemented
     if x1.dim() == x2.dim() == 2:
         return _between_rows(x1.double(), x2.double(), p).to(x1.dtype)
     batch = broadcast_shape("cdist", x1.shape[:-2], x2.shape[:-2])

@@ -14,6 +14,7 @@ from sparse_dispatch._core.registry import implements
 from sparse_dispatch._core.tensor import SparseTensor
 from sparse_dispatch._rules.extremes import extreme
 from sparse_dispatch._rules.reductions import reduction
+from sparse_dispatch._rules.shared.dense_ranks import dense_ranks, dense_ranks_of_rows
 from sparse_dispatch._rules.shared.slices import Dims, Slices, reduced_dims
 from sparse_dispatch.lowering.dtypes import accumulation_dtype, is_inexact
 from sparse_dispatch.lowering.limits import require_room
@@ -83,6 +84,14 @@ def histc(input: SparseTensor, bins: int = 100, min: Any = 0, max: Any = 0) -> T
     return (values.histc(bins, min, max).double() + (absent - 1) * its_bin.double()).to(input.dtype)
 
 
+def _distinct(ranks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the ranks that have any weight: a position of each, their new numbers, and their weights."""
+    counts = torch.zeros_like(ranks).index_add(0, ranks, weights)
+    positions = torch.arange(ranks.size(0), device=ranks.device)
+    first, is_there = ranks.scatter_reduce(0, ranks, positions, "amin", include_self=False), counts > 0
+    return first[is_there], (is_there.cumsum(0) - 1)[ranks], counts[is_there]
+
+
 @reduction(torch.unique, "unique")
 def unique(
     input: SparseTensor,
@@ -91,24 +100,22 @@ def unique(
     return_counts: bool = False,
     dim: Any = None,
 ) -> Any:
-    if dim is not None:
-        return NotImplemented
     a: Any = coalesced(input.detach())  # type: ignore[arg-type]
-    values, absent = _with_one_zero(a)
-    ordered, order = values.sort()  # torch 2.11 traces `unique` with the wrong dtypes
-    starts = (ordered != ordered.roll(1)) | (torch.arange(order.size(0), device=a.device) == 0)
-    found, inverse = ordered[starts], order.scatter(0, order, starts.cumsum(0) - 1)
-    counts = torch.zeros_like(found, dtype=torch.int64).index_add(0, inverse, torch.ones_like(inverse))
-    counts = counts.index_add(0, inverse[-1:], (absent - 1).view(1))
-    is_there = counts > 0
-    results = [found[is_there]]
-    if return_inverse:
-        places = (is_there.cumsum(0) - 1)[inverse]
-        results.append(
-            to_dense(from_values(a._pattern, (places[:-1] - places[-1]).view(a._stored.shape))) + places[-1]
-        )
-    results += [counts[is_there]] if return_counts else []
-    return tuple(results) if len(results) > 1 else results[0]
+    if dim is None:
+        values, absent = _with_one_zero(a)
+        ranks = dense_ranks(values)
+        first, inverse, counts = _distinct(ranks, torch.cat([torch.ones_like(ranks[1:]), absent.view(1)]))
+        found = values[first]
+        if return_inverse:
+            stored = (inverse[:-1] - inverse[-1]).view(a._stored.shape)
+            inverse = to_dense(from_values(a._pattern, stored)) + inverse[-1]
+    else:
+        dim = wrap_dim("unique", dim, a.dim())
+        ranks = dense_ranks_of_rows(a.movedim(dim, 0).unsqueeze(-1).flatten(1))
+        first, inverse, counts = _distinct(ranks, torch.ones_like(ranks))
+        found = a.index_select(dim, first)
+    extras = [x for x, is_wanted in ((inverse, return_inverse), (counts, return_counts)) if is_wanted]
+    return (found, *extras) if extras else found
 
 
 @implements("nanmean")

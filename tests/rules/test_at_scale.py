@@ -32,6 +32,7 @@ FUNCTIONS = {
     "diff": lambda a: a.diff(dim=0)[:4],
     "matrix_power": lambda a: torch.linalg.matrix_power(a, 3),
     "cdist": lambda a: torch.cdist(a[:SIDE], a[:4]) + torch.cdist(a[:SIDE], a[:4], 1),
+    "cdist, p=inf": lambda a: torch.cdist(a[:SIDE], a[:4], torch.inf),
     "cosine_similarity": lambda a: F.cosine_similarity(a, a.t()),
     "mse_loss": lambda a: F.mse_loss(a, a.t(), reduction="sum"),
     "sampled einsum": lambda a: torch.einsum("ik,jk,ij->ij", x := column(a, len(a)), x + 1, a),
@@ -86,6 +87,47 @@ def test_equal_rows_are_no_distance_apart(kind):
     a = sparse(8, 6, kind=kind, dtype=torch.float64)
     exact = lambda a: torch.cdist(a, a, compute_mode="donot_use_mm_for_euclid_dist")  # noqa: E731
     assert not agree(lambda a: torch.cdist(a, a), a, oracle=exact).diagonal().any()
+
+
+def with_ties(*shape, kind):
+    a = sd.wrap(sparse(*shape, kind=kind, dtype=torch.float64))
+    return sd.unwrap(a.sign() * a.abs().ceil().clamp_max(2))
+
+
+@every_kind
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_every_tie_for_the_largest_difference_gets_the_gradient(kind, is_dense):
+    a, b = with_ties(8, 6, kind=kind), with_ties(10, 6, kind=kind)
+    agree(lambda a, b: torch.cdist(a, b, torch.inf), a, b.to_dense() if is_dense else b)
+
+
+def test_the_largest_difference_skips_nan_as_for_dense_rows():
+    x = torch.tensor([[torch.nan, 0, 2], [torch.inf, 1, 0], [0, 0, 0], [-torch.inf, torch.nan, 3]])
+    a = sd.wrap(x.to_sparse_csr())
+    assert torch.equal(torch.cdist(a, a, torch.inf), torch.cdist(x, x, torch.inf))
+
+
+@every_kind
+@pytest.mark.parametrize("dim", [0, -1])
+def test_unique_rows_and_columns_are_in_the_dense_order(kind, dim):
+    a = with_ties(*((60, 6) if dim == 0 else (6, 60)), kind=kind)
+    with sd.strict():
+        found, *rest = sd.wrap(a).unique(dim=dim, return_inverse=True, return_counts=True)
+    expected = a.to_dense().unique(dim=dim, return_inverse=True, return_counts=True)
+    assert sd.is_sparse(found) and all(map(torch.equal, (found.to_dense(), *rest), expected))
+
+
+def test_unique_rows_of_a_huge_matrix():
+    ids, values = [[1, 1, 7, 7, 9, 9], [3, HUGE - 1] * 3], [2.0, 1.0, 2.0, -1.0, 2.0, 1.0]
+    with sd.strict():
+        found, counts = sd.wrap(torch.sparse_coo_tensor(ids, values, (HUGE, HUGE))).unique(
+            dim=0, return_counts=True
+        )
+    assert found[:, [3, -1]].tolist() == [[0, 0], [2, -1], [2, 1]] and counts.tolist() == [HUGE - 3, 1, 2]
+
+
+def test_unique_rows_compiled(fresh_compiler):
+    agree_compiled(lambda a: a.unique(dim=0), with_ties(40, 3, kind="csr"), grad=False)
 
 
 def test_outer_indexing_past_the_limit_names_the_sparse_form():
