@@ -24,6 +24,7 @@ KINDS = ("coo", "csr", "csc", "bsr", "bsc", "messy_coo", "messy_csr")
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: str(layout)[-3:])
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped it")
 
 
 def _sides(shape):

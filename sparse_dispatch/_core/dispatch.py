@@ -163,7 +163,8 @@ def by_rule(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: di
 
 
 def _by_shortcut(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    result = None if kwargs else SHORTCUTS[name](*args)
+    # Clipping in torch 2.16 spells out the default dtype.
+    result = None if kwargs and kwargs != {"dtype": None} else SHORTCUTS[name](*args)
     return by_rule(name, func, args, kwargs) if result is None else result
 
 

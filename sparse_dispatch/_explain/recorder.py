@@ -67,10 +67,11 @@ class _Run:
         self.reads: dict[Node, tuple[Spec, Any]] = {}
 
     def cost(self) -> Cost:
+        targets = {_base(node.all_input_nodes[0]) for node, (_, in_place) in self.nodes.items() if in_place}
         written = [
             cost.bytes_written
             for node, (cost, in_place) in self.nodes.items()
-            if in_place or any(reader not in self.nodes for reader in _readers(node))
+            if in_place or node in targets or any(reader not in self.nodes for reader in _readers(node))
         ]
         return total(cost for cost, _ in self.nodes.values())._replace(
             bytes_read=sum(size for _, size in self.reads.values()),

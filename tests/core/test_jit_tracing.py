@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import sparse_dispatch as sd
-from support import close, dense64, message_of, sparse
+from support import close, dense64, message_of, needs_torchscript, sparse
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+pytestmark = [needs_torchscript, pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")]
 
 FUNCTIONS = {
     "matmul": lambda a, x: (a @ x).relu(),
@@ -44,13 +44,12 @@ def saved_and_loaded(module):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
-@pytest.mark.parametrize(
-    "convert", [torch.jit.trace, lambda model, _: torch.jit.script(model)], ids=["trace", "script"]
-)
+@pytest.mark.parametrize("convert", ["trace", "script"])
 def test_a_wrapped_module_is_converted_and_saved(convert):
     adjacency, weight = sparse(5, 3), sparse(4, 8, kind="csr")
     model, offsets = sd.wrap(Model(adjacency, weight)), torch.tensor([0, 2, 5])
-    converted, ids = convert(model, (torch.randint(20, (7,)), offsets)), torch.randint(20, (9,))
+    example, ids = (torch.randint(20, (7,)), offsets), torch.randint(20, (9,))
+    converted = torch.jit.trace(model, example) if convert == "trace" else torch.jit.script(model)
     pooled = F.embedding_bag(ids, model.bags.weight.double(), offsets)
     expected = dense64(adjacency) @ pooled @ dense64(weight).T
     loaded = saved_and_loaded(converted)

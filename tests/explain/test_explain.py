@@ -139,7 +139,7 @@ inductor           dlrm.py          sum, sigmoid, mul,    394 k   528 kB   262 k
                                     sub, add
 mm                 dlrm.py                               4.33 M   271 kB   135 kB      0 B   compute
 mm                 dlrm.py                               4.33 M   397 kB  8.45 kB      0 B   compute
-inductor           dlrm.py          sum, full,           66.6 k   266 kB  4.35 kB      0 B    memory
+inductor           dlrm.py          sum, full,           66.6 k   266 kB  20.7 kB      0 B    memory
                                     index_put
 bmm                dlrm.py                                131 k   147 kB   131 kB      0 B    memory
 bmm                dlrm.py                                131 k   147 kB   131 kB      0 B    memory
@@ -154,7 +154,7 @@ Adagrad            tables.0.weight                       67.2 k   120 kB  76.8 k
 Adagrad            tables.1.weight                        779 k  1.39 MB   890 kB      0 B    memory
 Adagrad            4 parameters                          15.7 k  26.9 kB  17.9 kB      0 B  overhead
 ----------------------------------------------------------------------------------------------------
-total                                                    15.5 M  6.06 MB  3.55 MB   512 kB
+total                                                    15.5 M  6.06 MB  3.57 MB   512 kB
 
 Parameters: 5.81 MB. Nominal roofline: 36 GFLOP/s, 10 GB/s. Call overhead: 250 us in 22 calls.
 Choices:

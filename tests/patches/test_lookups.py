@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import sparse_dispatch as sd
-from support import close, dense64
+from support import close, dense64, needs_torchscript
 
 IDS = torch.tensor([[3, 1, 3], [0, 3, 2]])
 LOOKUPS = {
@@ -43,7 +43,11 @@ def test_ids_without_storage_reach_no_kernel():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace], ids=["script", "fx"])
+@pytest.mark.parametrize(
+    "convert",
+    [pytest.param(getattr(torch.jit, "script", None), marks=needs_torchscript), torch.fx.symbolic_trace],
+    ids=["script", "fx"],
+)
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_other_tools_still_read_the_patched_functions(convert, kind):
     model = nn.Sequential(kind(5, 4, sparse=True))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import sparse_dispatch as sd
-from support import close, dense64, every_kind, sparse, stored_mask
+from support import close, dense64, every_kind, needs_torchscript, sparse, stored_mask
 
 INITIALISERS = [
     nn.init.uniform_,
@@ -56,6 +56,7 @@ def test_a_generator_repeats_its_numbers():
     assert a.values().unique().numel() == 5
 
 
+@needs_torchscript
 def test_dense_tensors_are_initialised_as_before(fresh_compiler):
     def filled(x):
         return nn.init.ones_(x.clone()) + nn.init.zeros_(x.clone())

@@ -46,7 +46,7 @@ return (mm, cos)""",
 def test_readers_that_come_first_see_the_old_values(graphs):
     def function(x, a):
         y = x.sin()
-        return y * 2, y.t().cos(), y + a
+        return y.tanh(), y.t().cos(), y + a
 
     assert_expected_inline(
         after(graphs, function),
@@ -54,11 +54,11 @@ def test_readers_that_come_first_see_the_old_values(graphs):
 unbind = aten.unbind.int(arg3_1)
 getitem = unbind[0]
 sin = aten.sin(arg0_1)
-mul_1 = aten.mul.Tensor(sin, 2)
+tanh = aten.tanh(sin)
 permute = aten.permute(sin, [1, 0])
 cos = aten.cos(permute)
 scatter_add__default = sparse_dispatch.scatter_add_(sin, [getitem], None, None, arg2_1, 1)
-return (mul_1, cos, sin)""",
+return (tanh, cos, sin)""",
     )
 
 
@@ -78,7 +78,7 @@ def test_not_on_an_alias(graphs):
     def function(x, a):
         y = x @ x
         row = y[2]
-        return y + a, row * 2
+        return y + a, row.tanh()
 
     assert_expected_inline(
         after(graphs, function),
@@ -88,8 +88,8 @@ getitem = unbind[0]
 mm = aten.mm(arg0_1, arg0_1)
 scatter_add = sparse_dispatch.scatter_add(mm, [getitem], None, None, arg2_1, 1)
 select = aten.select.int(mm, 0, 2)
-mul_1 = aten.mul.Tensor(select, 2)
-return (scatter_add, mul_1)""",
+tanh = aten.tanh(select)
+return (scatter_add, tanh)""",
     )
 
 
