@@ -28,6 +28,7 @@ from sparse_dispatch._patches.patching import Edit, patch
 from sparse_dispatch.lowering.kernels.cpu import small_product
 from sparse_dispatch.lowering.kernels.select import runs_cpp_on
 from sparse_dispatch.lowering.passes import run_joint_passes, run_last_joint_passes, run_post_grad_passes
+from sparse_dispatch.lowering.passes.workarounds.keep_overwritten import drop_unsaved_copies
 from sparse_dispatch.lowering.passes.workarounds.name_sizes import unmark_sizes
 from sparse_dispatch.lowering.primitives import edge_program, edge_tiles, look_up, packed_linear, prepare
 from sparse_dispatch.lowering.primitives.library import for_generated_code
@@ -90,6 +91,8 @@ class _Partitioner(CustomPartitionerFn):
         run_last_joint_passes(gm.graph)
         gm.recompile()
         forward, backward = (self.users or min_cut_rematerialization_partition)(gm, joint_inputs, **kwargs)
+        drop_unsaved_copies(forward.graph)
+        forward.recompile()
         for part in (forward, backward):
             unmark_sizes(part.graph)
         return forward, backward
