@@ -5,7 +5,7 @@
 
 namespace sd {
 
-// By loading the sample at each entry's column. The CPUs' gather instructions are slower than this.
+// By loading the sample at each entry's column. AVX2's gather instructions are slower than this.
 template <class Acc, class T>
 SD_INLINE Acc dot_by_ids(const T* values, const uint16_t* ids, int64_t k, int64_t end, int64_t count, const Acc* x) {
   using Quad = Vec<Acc, 4>;

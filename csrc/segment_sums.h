@@ -167,6 +167,28 @@ struct SegmentSums {
     return sum;
   }
 
+  // Gives up at an index that it cannot read, because a check that rejoins is slower.
+  SD_INLINE bool put_16_terms(int64_t k, Acc* terms) const {
+    if constexpr (kHasGathers && kIndexed && !kOrdered && std::is_same_v<Input, Acc>) {
+      using Id = std::make_unsigned_t<typename Config::Index>;
+      const Id last = min<int64_t>(x_rows - 1, INT32_MAX);
+      for (int i = 0; i < 16; i += kWide) {
+        const auto ids = load_bits<Id, kWide>(index + k + i);
+        if (any_lane<Id, kWide>((ids | (last - ids)) >> (8 * sizeof(Id) - 1))) return false;
+        Wide found = gather(x, __builtin_convertvector(ids, Vec<int32_t, kWide>));
+        if constexpr (kWeighted) found *= load<Acc, kWide>(weights + k + i);
+        store(terms + i, found);
+      }
+    } else {
+#pragma GCC unroll 16
+      for (int i = 0; i < 16; ++i) {
+        if (__builtin_expect(!is_in_range(k + i), 0)) return false;
+        terms[i] = term(k + i);
+      }
+    }
+    return true;
+  }
+
   // With one column, a loop for each row would spend its time on mispredicted branches. So all terms of these
   // rows come first, then the start of each row without a branch, and last the rest of the longer ones.
   [[gnu::noinline]] void sum_window(int64_t first_row, int64_t count, Acc* __restrict sums) const {
@@ -176,16 +198,10 @@ struct SegmentSums {
     const SegmentSums self = *this;  // which stays in registers
     int64_t k = start;
     for (; k + 16 <= end; k += 16) {
-      // These are read once, and should not push x out of the cache.
-      if constexpr (kIndexed) __builtin_prefetch(self.index + k + 512, 0, 0);
-      if constexpr (kWeighted && !kOrdered) __builtin_prefetch(self.weights + k + 512, 0, 0);
-#pragma GCC unroll 16
-      for (int i = 0; i < 16; ++i) {
-        if (__builtin_expect(!self.is_in_range(k + i), 0)) goto one_by_one;  // a check that rejoins is slower
-        terms[k - start + i] = self.term(k + i);
-      }
+      if constexpr (kIndexed) prefetch_stream(self.index + k + 512);
+      if constexpr (kWeighted && !kOrdered) prefetch_stream(self.weights + k + 512);
+      if (__builtin_expect(!self.put_16_terms(k, terms + k - start), 0)) break;
     }
-  one_by_one:
     for (; k < end; ++k) terms[k - start] = self.term(k);
     std::memset(terms + end - start, 0, 4 * kWide * sizeof(Acc));
 

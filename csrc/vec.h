@@ -163,6 +163,19 @@ SD_INLINE bool any_lane(Vec<T, N> v) {
   }
 }
 
+// Gather instructions beat single loads only at this width.
+#ifdef __AVX512F__
+constexpr bool kHasGathers = true;
+SD_INLINE Vec<float, 16> gather(const float* x, Vec<int32_t, 16> ids) {
+  return __builtin_ia32_gathersiv16sf(Vec<float, 16>{}, x, ids, -1, sizeof *x);
+}
+SD_INLINE Vec<double, 8> gather(const double* x, Vec<int32_t, 8> ids) {
+  return __builtin_ia32_gathersiv8df(Vec<double, 8>{}, x, ids, -1, sizeof *x);
+}
+#else
+constexpr bool kHasGathers = false;
+#endif
+
 // Keeps a product from being fused into a sum in one program and not in another.
 template <class V>
 SD_INLINE V rounded(V v) {
@@ -186,6 +199,15 @@ SD_INLINE void prefetch(const void* start) {
 #pragma GCC unroll 16
   for (int at = 0; at < Bytes; at += kCacheLine) __builtin_prefetch(bytes + at);
   if constexpr (Bytes > 8) __builtin_prefetch(bytes + Bytes - 1);
+}
+
+// For data that a call reads once, and that should not push other data out of the cache. Given that hint,
+// Intel's CPUs keep it out of their last cache too, and the next call waits for memory.
+SD_INLINE void prefetch_stream(const void* at) {
+#ifdef __x86_64__
+  if (!__builtin_cpu_is("amd")) return __builtin_prefetch(at);
+#endif
+  __builtin_prefetch(at, 0, 0);
 }
 
 template <class T>

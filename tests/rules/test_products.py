@@ -160,11 +160,17 @@ addmm: a torch.float16 tensor cannot be added to a torch.float32 product""",
     )
 
 
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_vector_and_rows_around_the_lengths_of_windows(dtype):
+def test_a_vector_and_rows_around_the_lengths_of_windows(dtype, index):
     lengths = [*range(70), *[0] * 2100, 2047, 1, 2048, 2049, 5000, *[1] * 2100, 3]
     offsets = torch.tensor([0, *lengths]).cumsum(0)
     ids, values = torch.randint(50, (sum(lengths),)), torch.randn(sum(lengths), dtype=dtype)
     values[offsets[20]] = torch.nan  # which must stay in its row
-    a, x = torch.sparse_csr_tensor(offsets, ids, values, (len(lengths), 50)), torch.randn(50, dtype=dtype)
-    close(sd.wrap(a) @ x, dense64(a) @ x.double())
+    a = sd.wrap(torch.sparse_csr_tensor(offsets.to(index), ids.to(index), values, (len(lengths), 50)))
+    x = torch.randn(50, dtype=dtype)
+    close(a @ x, dense64(a) @ x.double())
+    for wild in (50, -1, torch.iinfo(index).min, torch.iinfo(index).max // 2 + 1):
+        a.col_indices()[37] = wild
+        with pytest.raises(ValueError, match="out of range"):
+            a @ x
