@@ -28,10 +28,10 @@ class Thresholds(NamedTuple):
 
 
 _CPU = Thresholds(0.45, 0.4, 4)
-# Hardware for half precision makes dense products harder to beat. These follow from its nominal rates, and
-# were not measured.
+# Hardware for half precision makes dense products harder to beat. AMX in bfloat16 was measured, and the
+# others follow from nominal rates.
 _PAIRED = Thresholds(0.75, 0.7, 4)
-_AMX = {torch.bfloat16: Thresholds(0.95, 0.7, TILE_SIDE), torch.float16: Thresholds(0.95, 0.95, 4)}
+_AMX = {torch.bfloat16: Thresholds(0.89, 0.5, TILE_SIDE), torch.float16: Thresholds(0.95, 0.95, 4)}
 _GPU = Thresholds(0.99, 0.85, 16)
 
 

@@ -255,7 +255,7 @@ wide.weight     64 x 64  50%    dense: quicker below 99% zeros
 
 def test_amx_is_a_harder_rival(monkeypatch):
     monkeypatch.setattr("sparse_dispatch._pruning.formats.has_amx", lambda dtype: dtype == torch.bfloat16)
-    cases = [(0.8, (1, 1)), (0.8, (4, 4)), (0.97, (1, 1)), (0.75, (16, 16))]
+    cases = [(0.8, (1, 1)), (0.8, (4, 4)), (0.92, (1, 1)), (0.6, (16, 16))]
     layouts = [sparsify(pruned("zeros", *case).bfloat16())[0].weight.layout for case in cases]
     assert layouts == [torch.strided, torch.strided, CSR, BSR]
 
