@@ -45,7 +45,7 @@ def random_program(chance, length, for_graph):
         function, *others = getattr(Steps(chance, x.shape, dtype), name := chance.choice(NAMES))()
         try:
             y = function(x, *(_twin(other).to(dtype) for other in others))
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, TypeError):
             continue
         if y.dtype == dtype and (dtype not in TOLERANCE or widened(y).abs().le(1000).all()):
             x, operands = y.detach().requires_grad_(x.requires_grad), operands + others
