@@ -62,6 +62,10 @@ def storages_of(node: Node) -> set[int]:
     return {storage_of(t) for t in leaves(node.meta.get("val")) if isinstance(t, Tensor)}
 
 
+def returned_storages(graph: Graph) -> set[int]:
+    return {storage for x in graph.output_node().all_input_nodes for storage in storages_of(x)}
+
+
 def is_backward(node: Node) -> bool:
     return "backward" in str(node.meta.get("partitioner_tag"))
 

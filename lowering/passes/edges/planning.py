@@ -150,9 +150,7 @@ class _Plan:
 
     def _shorten_softmax_backward(self) -> None:
         # The caller may change an output in place, so backward must not come to need one.
-        outputs = {
-            storage_of(value_of(x)) for x in self.graph.output_node().all_input_nodes if forms.is_tensor(x)
-        }
+        outputs = forms.returned_storages(self.graph)
         for softmax in self.softmaxes:
             if softmax.weighted and storage_of(value_of(softmax.weighted.node)) not in outputs:
                 for node, [result, *_] in list(self.kernels.items()):

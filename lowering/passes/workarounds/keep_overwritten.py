@@ -13,7 +13,13 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from sparse_dispatch.lowering.dtypes import INDICES
-from sparse_dispatch.lowering.passes.edges.forms import is_backward, is_tensor, storages_of, value_of
+from sparse_dispatch.lowering.passes.edges.forms import (
+    is_backward,
+    is_tensor,
+    returned_storages,
+    storages_of,
+    value_of,
+)
 from sparse_dispatch.lowering.primitives import prepare
 
 aten = torch.ops.aten
@@ -55,7 +61,7 @@ def keep_overwritten(graph: Graph) -> None:
 
 def drop_unsaved_copies(forward: Graph) -> None:
     """Inductor in torch 2.16 keeps any copy of an overwritten input, though it may be a whole table."""
-    returned = set().union(*map(storages_of, forward.output_node().all_input_nodes))
+    returned = returned_storages(forward)
     for old in forward.find_nodes(op="call_function", target=aten.clone.default):
         x = old.all_input_nodes[0]
         # A view of the copy still names the storage of the input.
